@@ -1,0 +1,1 @@
+"""Share image features that keep a label and hide the rest, and measure whether they do."""
