@@ -1,0 +1,24 @@
+"""The command line: parse, call, print. Commands import the heavy libraries when they run."""
+
+import sys
+
+import typer
+
+from jaxpriv.errors import JaxprivError
+
+app = typer.Typer(
+    help="Share image features that keep a label and hide the rest, and measure whether they do.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    """Runs a command. Bad input ends in one message and exit status 2."""
+    try:
+        app()
+    except (JaxprivError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2)

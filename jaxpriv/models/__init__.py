@@ -1,0 +1,1 @@
+"""Flax Linen models, and the loading of pretrained weights."""
