@@ -1,0 +1,1 @@
+"""Images, labels and features as users have them, made into arrays."""

@@ -1,0 +1,129 @@
+"""Images decoded once into a file of uint8 pixels, which is then mapped into memory.
+
+An entry is ``KEY.pixels``, which only grows, and ``KEY.json``, which says how much of it is whole.
+The key covers every file's name and stamp, so an entry is never changed under a run that uses it.
+"""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import filelock
+import numpy as np
+import PIL
+import platformdirs
+
+from jaxpriv.data.images import ImageSet, Progress, decode_blocks, report_bad
+from jaxpriv.data.preparation import Preparation
+from jaxpriv.errors import JaxprivError
+
+# Raise this whenever the same file would give other pixels, or the layout changes.
+_VERSION = 1
+_ENTRIES_PER_SOURCE = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    """The pixels, names and ``rows`` of the images that could be read."""
+
+    pixels: np.ndarray
+    names: list[str]
+    rows: np.ndarray
+    checksum: int
+    notes: tuple[str, ...]
+
+
+@dataclasses.dataclass
+class _State:
+    done: int = 0
+    checksum: int = 0
+    bad: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def good(self) -> int:
+        return self.done - len(self.bad)
+
+
+def cache_folder() -> Path:
+    """``$JAXPRIV_CACHE``, or jaxpriv's folder in the user's cache directory."""
+    return Path(os.environ.get("JAXPRIV_CACHE") or platformdirs.user_cache_path("jaxpriv"))
+
+
+def _digest(parts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(ascii(part).encode())
+    return digest.hexdigest()[:24]
+
+
+def decode_cached(
+    images: ImageSet,
+    preparation: Preparation,
+    *,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+) -> Decoded:
+    """Decodes the images that the cache lacks, and maps them all. Every bad file is reported."""
+    folder = cache_folder().expanduser() / "images" / _digest([images.origin, preparation])
+    stamps = (key is not None and images.stamp(key) for key in images.keys)
+    key = _digest([_VERSION, PIL.__version__, _digest(images.names), _digest(stamps)])
+    path = folder / f"{key}.pixels"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # These are the user's images.
+        with filelock.FileLock(folder / "lock"):
+            path.touch()
+            _drop_old_entries(folder)
+            state = _fill(path, images, preparation, progress)
+            notes = report_bad(images, state.bad, skip_bad)
+            pixels = np.memmap(path, np.uint8, "r", shape=(state.good, *preparation.shape))
+    except OSError as error:
+        size = len(images) * math.prod(preparation.shape)
+        raise JaxprivError(
+            f"The decoded images ({size / 1e9:.2g} GB) cannot be kept in {folder}: "
+            f"{error.strerror or error}. Set JAXPRIV_CACHE to a folder with room for them."
+        ) from error
+    rows = np.setdiff1d(np.arange(len(images)), np.fromiter(state.bad, np.int64))
+    return Decoded(pixels, [images.names[row] for row in rows], rows, state.checksum, notes)
+
+
+def _fill(
+    path: Path, images: ImageSet, preparation: Preparation, progress: Progress | None
+) -> _State:
+    row_bytes = math.prod(preparation.shape)
+    state = _read_state(path, row_bytes)
+    if state.done == len(images):
+        return state
+    with path.open("r+b") as file:
+        file.seek(file.truncate(state.good * row_bytes))
+        for rows, pixels, bad in decode_blocks(images, preparation, state.done):
+            file.write(pixels.data)
+            file.flush()
+            os.fsync(file.fileno())
+            state = _State(rows.stop, zlib.crc32(pixels.data, state.checksum), state.bad | bad)
+            draft = path.with_name("draft")
+            draft.write_text(json.dumps(vars(state)))
+            draft.replace(path.with_suffix(".json"))
+            if progress is not None:
+                progress("Decoding images", state.done, len(images))
+    return state
+
+
+def _read_state(path: Path, row_bytes: int) -> _State:
+    try:
+        state = _State(**json.loads(path.with_suffix(".json").read_text()))
+    except (FileNotFoundError, ValueError):
+        return _State()
+    state.bad = {int(row): why for row, why in state.bad.items()}
+    return state if path.stat().st_size >= state.good * row_bytes else _State()
+
+
+def _drop_old_entries(folder: Path) -> None:
+    entries = sorted(folder.glob("*.pixels"), key=lambda entry: entry.stat().st_mtime_ns)
+    for entry in entries[:-_ENTRIES_PER_SOURCE]:
+        entry.with_suffix(".json").unlink(missing_ok=True)
+        entry.unlink()

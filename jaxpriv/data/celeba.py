@@ -1,0 +1,51 @@
+"""CelebA as the official site, Kaggle and torchvision lay it out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxpriv.data.rows import File
+from jaxpriv.data.tables import Table, read_table
+
+ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv")
+IMAGES = ("img_align_celeba.zip", "img_align_celeba", "img_align_celeba_png")
+
+_IDENTITY = "identity/Identity_No"  # As in TFDS.
+_BESIDE_ATTRIBUTES = {
+    _IDENTITY: ("identity_CelebA.txt", "identity_CelebA.csv"),
+    "partition": ("list_eval_partition.txt", "list_eval_partition.csv"),
+}
+
+
+def find(root: File, names: tuple[str, ...]) -> File | None:
+    """The first of the names that a download has, in any of its usual folders."""
+
+    def places() -> Iterator[File]:
+        for name in names:
+            yield root / name
+            yield from (root / folder / name for folder in ("Anno", "Eval", "Img", "celeba"))
+
+    return next((place for place in places() if place.exists() or place.is_dir()), None)
+
+
+def complete(table: Table, file: File) -> Table:
+    """Adds the identities and the partition that lie beside CelebA's table of attributes."""
+    if file.name not in ATTRIBUTES:
+        return table
+    folder = file.parent
+    root = folder.parent if folder.name == "Anno" else folder
+    for column, names in _BESIDE_ATTRIBUTES.items():
+        if (path := find(root, names)) is not None and table.find(column) is None:
+            extra = read_table(path, titles=("file", column)).named(table.file_names())
+            table = table.with_column(column, extra.cells[:, -1])
+    return table
+
+
+def identity_column(table: Table) -> str | None:
+    """The column of CelebA's identities, if the table has it."""
+    return _IDENTITY if _IDENTITY in table.header else None
+
+
+def images_within(folder: Path) -> Path:
+    """Where a download keeps its aligned faces; for any other folder, the folder."""
+    found = find(folder, IMAGES)
+    return found if isinstance(found, Path) else folder

@@ -1,0 +1,160 @@
+"""From a column of text to classes: spellings, empty labels and bins."""
+
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxpriv.data.tables import Table, fold
+from jaxpriv.errors import JaxprivError
+
+MAX_CLASSES = 25_000
+
+_EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#value!", "#ref!", "#div/0!"}
+# Among words these may be classes; among numbers they cannot be.
+_EMPTY_AMONG_NUMBERS = {"none", "-", "--", "–", "—", "?", "."}
+_TRUTH = {"true", "false", "yes", "no"}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """Row ``i`` has the label ``classes[codes[i]]``, spelled as in the user's table."""
+
+    codes: np.ndarray
+    classes: tuple[str, ...]
+
+
+def _distinct(cells: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The different cells in order of first use, and each row's index among them."""
+    seen: dict[str, int] = {}
+    inverse = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), np.int64)
+    return list(seen), inverse
+
+
+def _plain_number(text: str) -> str:
+    return text.removeprefix("'").replace("−", "-").replace(",", ".")
+
+
+def _is_number(key: str) -> bool:
+    return bool(_NUMBER.fullmatch(_plain_number(key)))
+
+
+def _keys(texts: Sequence[str]) -> list[str]:
+    """Each spelling in its plain form, and "" for the ways of writing "no value"."""
+    keys = [fold(text) for text in texts]
+    words = {key for key in keys if key not in _EMPTY and not _is_number(key)}
+    if words <= _EMPTY_AMONG_NUMBERS | _TRUTH:
+        empty = _EMPTY | _EMPTY_AMONG_NUMBERS
+    elif all(len(word) == 2 for word in words):
+        empty = _EMPTY - {"na"}  # Beside EU or DE, this is a place.
+    else:
+        empty = _EMPTY
+    return ["" if key in empty else key for key in keys]
+
+
+def read_people(table: Table, name: str) -> np.ndarray:
+    """A number for each row's person, and -1 where the cell is empty."""
+    texts, inverse = _distinct(table.values(name))
+    # 7, 007 and 7.0 are one person, who would otherwise land on both sides of a split.
+    keys = [re.sub(r"^'?0*(\d+)([.,]0*)?$", r"\1", key) for key in _keys(texts)]
+    people = {key: index for index, key in enumerate(sorted(set(keys) - {""}))}
+    return np.array([people.get(key, -1) for key in keys], np.int32)[inverse]
+
+
+def read_column(table: Table, request: str) -> Column:
+    """The classes of a column, with code -1 where the label is empty.
+
+    ``request`` is a column's name. ``age:18,65`` cuts a numeric column at those values, and
+    ``age:4bins`` into four bins of about equal size.
+    """
+    name, _, bins = request.rpartition(":")
+    if table.find(request) is not None or not name:
+        name, bins = request, ""
+    texts, inverse = _distinct(table.values(name))
+    keys = _keys(texts)
+
+    def fault(index: int, problem: str) -> JaxprivError:
+        place = table.place(np.argmax(inverse == index))
+        return JaxprivError(f"{place}: {name!r} is {texts[index]!r}, {problem}")
+
+    filled = [index for index, key in enumerate(keys) if key]
+    words = [index for index in filled if not _is_number(keys[index])]
+    if not filled:
+        raise JaxprivError(f"{table.source}: the column {name!r} is empty.")
+    if words and bins:
+        raise fault(words[0], "which is not a number, so the column cannot be binned.")
+    if words:
+        plain = {keys[index] for index in filled}
+        counts = np.bincount(inverse)
+        mostly_numbers = counts[words].sum() < counts[filled].sum() / 20
+        mixed_truth = plain <= _TRUTH | {"0", "1", "-1"} and len(plain) > 2
+        if mostly_numbers or mixed_truth:
+            odd = words[0] if mostly_numbers else min(filled, key=counts.__getitem__)
+            raise fault(odd, "unlike the rest of the column. Write all its labels in one way.")
+        column = _word_classes(texts, keys, inverse)
+    else:
+        commas = [index for index in filled if "," in keys[index]]
+        if commas and all(_THOUSANDS.fullmatch(keys[index]) for index in commas):
+            raise fault(commas[0], "where the comma could mark thousands or decimals. Remove it.")
+        numbers = np.array([float(_plain_number(key or "nan")) for key in keys])
+        if bins:
+            return _binned(numbers[inverse], bins, request)
+        levels = np.unique(numbers[filled])
+        if levels.tolist() == [-1, 0, 1]:
+            rarest = min((-1, 0), key=lambda value: (numbers[inverse] == value).sum())
+            raise fault(
+                int(np.argmax(numbers == rarest)),
+                "in a column that mixes -1, 0 and 1. Use -1/1 or 0/1 and leave unknown labels "
+                f"empty. If these are three classes, ask for '{name}:0,1'.",
+            )
+        fractional = (levels != np.round(levels)).any()
+        if len(levels) > (10 if fractional else max(20, len(table) / 2)) or (
+            fractional and len(levels) > max(2, len(table) / 2)
+        ):
+            raise JaxprivError(
+                f"{table.source}: {name!r} is continuous ({len(levels):,} values from "
+                f"{levels[0]:g} to {levels[-1]:g}), and classes are needed. Ask for '{name}:4bins' "
+                f"to get four bins of equal size, or '{name}:{np.median(levels):g}' to cut there."
+            )
+        codes = np.where(np.isnan(numbers), -1, np.searchsorted(levels, numbers))
+        column = Column(codes.astype(np.int32)[inverse], tuple(map(_spell, levels)))
+    if len(column.classes) > MAX_CLASSES:
+        raise JaxprivError(
+            f"{table.source}: {name!r} has {len(column.classes):,} classes; "
+            f"the limit is {MAX_CLASSES:,}."
+        )
+    return column
+
+
+def _spell(number: float) -> str:
+    return np.format_float_positional(number + 0.0, trim="-")
+
+
+def _word_classes(texts: list[str], keys: list[str], inverse: np.ndarray) -> Column:
+    """Spellings that differ in case or spacing are one class, named by the commonest."""
+    spelling: dict[str, str] = {}
+    for index, _ in Counter(inverse.tolist()).most_common():
+        spelling.setdefault(keys[index], texts[index])
+    codes = {key: code for code, key in enumerate(sorted(set(keys) - {""}))}
+    by_text = np.array([codes.get(key, -1) for key in keys], np.int32)
+    return Column(by_text[inverse], tuple(spelling[key] for key in codes))
+
+
+def _binned(values: np.ndarray, bins: str, request: str) -> Column:
+    count = re.fullmatch(r"(\d{1,3}) ?bins", fold(bins))
+    if count and int(count[1]) > 1:
+        shares = np.linspace(0, 1, int(count[1]) + 1)[1:-1]
+        edges = np.unique(np.nanquantile(values, shares, method="higher"))
+    elif all(_is_number(edge.strip()) for edge in bins.split(",")):
+        edges = np.unique([float(_plain_number(edge)) for edge in bins.split(",")])
+    else:
+        raise JaxprivError(f"{request!r}: write bins as in 'age:4bins' or 'age:18,40,65'.")
+    marks = list(map(_spell, edges))
+    between = [f"{low} to under {high}" for low, high in itertools.pairwise(marks)]
+    codes = np.where(np.isnan(values), -1, np.digitize(values, edges)).astype(np.int32)
+    return Column(codes, (f"under {marks[0]}", *between, f"{marks[-1]} or more"))

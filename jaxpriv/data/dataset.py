@@ -1,0 +1,113 @@
+"""One labelled, split and decoded dataset, from any source."""
+
+import dataclasses
+import hashlib
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxpriv.data import sources
+from jaxpriv.data.cache import Decoded, decode_cached
+from jaxpriv.data.columns import Column
+from jaxpriv.data.images import Progress
+from jaxpriv.data.labels import Labels, select_labels
+from jaxpriv.data.preparation import Preparation
+from jaxpriv.data.splits import split_rows
+from jaxpriv.errors import JaxprivError
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Images and what is known about each, in order of name.
+
+    Attributes:
+        images: uint8 ``(n, size, size, channels)``, mapped from the cache and read on use.
+        names: Each image's file, or its place in a dataset that has no files.
+        columns: The labels, under the names by which they were asked for.
+        groups: A number for each image's person, if people are known.
+        split: 0 for training, 1 for validation and 2 for test.
+        preparation: How a further file becomes pixels like these.
+        fingerprint: A digest of pixels, labels, people and split, wherever they are stored.
+        notes: What was left out or chosen, to be shown to the user.
+    """
+
+    images: np.ndarray
+    names: Sequence[str]
+    columns: dict[str, Column]
+    groups: np.ndarray | None
+    split: np.ndarray
+    preparation: Preparation
+    fingerprint: str
+    notes: tuple[str, ...]
+
+
+def open_source(
+    data: str | Path | None,
+    labels: Path | None = None,
+    wanted: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> sources.Source:
+    """Lists the images and reads the labels. A local path wins over a name."""
+    path = Path(data or "").expanduser()
+    return (
+        sources.digits() if data in (None, "digits") else sources.local_source(path, labels, wanted)
+    )
+
+
+def load_dataset(
+    data: str | Path | None = None,
+    *,
+    labels: Path | None = None,
+    columns: Sequence[str] = (),
+    group: str | None = None,
+    size: int | None = None,
+    seed: int = 0,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+) -> Dataset:
+    """Reads, checks, splits and decodes a dataset.
+
+    Args:
+        data: A folder or zip of images, a CelebA or MNIST download, or a TFDS name or directory.
+            None or ``"digits"`` is scikit-learn's digits.
+        labels: A table whose first column names the files.
+        columns: The columns to read as classes. ``age:4bins`` and ``age:18,65`` bin a number.
+        group: The column that tells people apart. CelebA's identities load by themselves.
+        size: Pixels a side. By default 64, or less for a dataset of smaller images.
+        seed: Draws the parts of the split that the data does not state.
+        skip_bad: Leave out and count unreadable files, instead of stopping with a list of them.
+        progress: Called with a task's name, how much is done and the total.
+    """
+    source = open_source(data, labels, columns, progress)
+    preparation = Preparation.suited_to(source.shape, size)
+    chosen = select_labels(source.table, columns, group)
+    split_rows(chosen, seed)  # A faulty split is refused before the wait for decoding.
+    images = source.images.take(chosen.rows)
+    if source.pixels is not None and source.shape == preparation.shape:
+        pixels = source.pixels[chosen.rows]
+        rows = np.arange(len(pixels))
+        decoded = Decoded(pixels, list(images.names), rows, zlib.crc32(pixels.data), ())
+    else:
+        decoded = decode_cached(images, preparation, skip_bad=skip_bad, progress=progress)
+    chosen = chosen.take(decoded.rows)
+    split, split_notes = split_rows(chosen, seed)
+    return Dataset(
+        images=decoded.pixels,
+        names=decoded.names,
+        columns=chosen.columns,
+        groups=chosen.groups,
+        split=split,
+        preparation=preparation,
+        fingerprint=_fingerprint(decoded, chosen, split),
+        notes=source.notes + chosen.notes + decoded.notes + split_notes,
+    )
+
+
+def _fingerprint(decoded: Decoded, labels: Labels, split: np.ndarray) -> str:
+    digest = hashlib.sha256(repr((decoded.pixels.shape, decoded.checksum)).encode())
+    codes = [column.codes for column in labels.columns.values()]
+    for array in (split, *codes, *([] if labels.groups is None else [labels.groups])):
+        digest.update(array.astype("<i4").tobytes())
+    return digest.hexdigest()[:16]

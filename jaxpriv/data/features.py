@@ -1,0 +1,188 @@
+"""Feature files: one row of numbers per image. Nothing is ever unpickled."""
+
+import itertools
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from jaxpriv.data.names import is_image_name
+from jaxpriv.data.rows import Row, read_rows, refuse_web_page
+from jaxpriv.errors import JaxprivError
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+FEATURE_SUFFIXES = (".npy", ".npz", ".safetensors", ".parquet", *_TABLE_SUFFIXES)
+
+_KEY_TITLES = {"", "unnamed: 0", "index", "id", "row", "file", "filename", "file_name", "image_id"}
+
+
+def read_features(path: str | Path) -> np.ndarray:
+    """Finite features of shape ``(n, d)``, as float32, or float64 where float32 would round.
+
+    Further axes are flattened. A column of row numbers or file names is not a feature.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise JaxprivError(f"{path} is {'a folder, not a file' if path.is_dir() else 'missing'}.")
+    if suffix not in FEATURE_SUFFIXES:
+        raise JaxprivError(
+            f"{path}: features must be one of {', '.join(FEATURE_SUFFIXES)}. Pickles, which include "
+            ".pt and .pkl files, can run code and are never opened: use numpy.save."
+        )
+    readers = {".npy": _numpy, ".npz": _numpy, ".safetensors": _tensors, ".parquet": _parquet}
+    try:
+        refuse_web_page(path)
+        array = readers.get(suffix, _table)(path)
+    except JaxprivError:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        pickled = "pickle" in str(error) or "Python objects" in str(error)
+        reason = "it is damaged or holds pickled objects, which are never opened"
+        raise JaxprivError(f"{path} cannot be read: {reason if pickled else error}.") from error
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
+        raise JaxprivError(
+            f"{path} holds {array.dtype} of shape {array.shape}, not rows of numbers."
+        )
+    dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+    features = np.ascontiguousarray(array.reshape(len(array), -1), dtype)
+    if len(faulty := np.flatnonzero(~np.isfinite(features).all(axis=1))):
+        row = faulty[0]
+        column = np.argmin(np.isfinite(features[row]))
+        raise JaxprivError(
+            f"{path}: row {row}, column {column} (counting from 0) is {features[row, column]}. "
+            f"Rows with NaN or infinite values: {len(faulty):,}."
+        )
+    return features
+
+
+def _only_array(path: Path, names: Iterable[str]) -> str:
+    """The file's one array, or the one that is called features."""
+    names = list(names)
+    called = [name for name in names if name.lower() in ("features", "embeddings", "templates")]
+    if len(fitting := called or names) != 1:
+        raise JaxprivError(f"{path} holds the arrays {names}. Save one, or call one 'features'.")
+    return fitting[0]
+
+
+def _numpy(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        is_array = isinstance(loaded, np.ndarray)
+        return loaded if is_array else np.asarray(loaded[_only_array(path, loaded.files)])
+
+
+def _tensors(path: Path) -> np.ndarray:
+    import ml_dtypes  # Teaches NumPy bfloat16.
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            array = file.get_tensor(_only_array(path, file.keys()))
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise ValueError(error) from error
+    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+
+
+def _parquet(path: Path) -> np.ndarray:
+    import pandas as pd
+
+    blocks = []
+    for title, column in pd.read_parquet(path).items():
+        first = column.iloc[0] if len(column) else 0
+        if isinstance(first, np.ndarray):
+            if len({np.shape(cell) for cell in column}) > 1:
+                raise JaxprivError(f"{path}: the rows of {title!r} differ in length.")
+            blocks.append(np.stack(column.to_list()))
+        elif _is_key(str(title), str(first)):
+            continue
+        elif pd.api.types.is_numeric_dtype(column):
+            blocks.append(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)))
+        else:
+            raise JaxprivError(f"{path}: {title!r} holds {first!r}; features must be numbers.")
+    return np.column_stack(blocks)
+
+
+def _is_key(title: str, cell: str) -> bool:
+    return title.strip().lower() in _KEY_TITLES or is_image_name(cell.strip())
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.strip().removeprefix("'").replace("−", "-").replace(",", "."))
+    except ValueError:
+        return None
+
+
+def _table(path: Path) -> np.ndarray:
+    rows = read_rows(path)
+    top = list(itertools.islice(rows, 50))
+    start, header = _first_data_row(path, top)
+    line, first = top[start]
+    width = max(index for index, cell in enumerate([*first]) if cell.strip()) + 1
+    if header is not None:
+        titled = max(index for index, cell in enumerate(header) if cell.strip()) + 1
+        # R leaves out the title of the row names.
+        header, width = ([""] + header, width) if titled == width - 1 else (header, titled)
+        if titled < width - 1 or any(map(str.strip, first[width:])):
+            raise JaxprivError(f"{path}, line {line} has more values than the header has titles.")
+    cells = first + [""] * width
+    keep = [i for i in range(width) if not _is_key(header[i] if header else "feature", cells[i])]
+    if header is None:  # A margin of empty columns.
+        keep = list(itertools.dropwhile(lambda i: not cells[i].strip(), keep))
+    features, commas = [], _Commas()
+    for line, row in itertools.chain(top[start:], rows):
+        if len(row) < width or any(map(str.strip, row[width:])):
+            raise JaxprivError(f"{path}, line {line} has {len(row)} values, not {width}.")
+        values = [row[index] for index in keep]
+        try:
+            features.append(np.array(values, np.float64))
+        except ValueError:
+            numbers = list(map(_number, values))
+            if None in numbers:
+                index = keep[numbers.index(None)]
+                raise JaxprivError(
+                    f"{path}, line {line}, column {index + 1} is {row[index]!r}, not a number."
+                ) from None
+            commas.see(line, values)
+            features.append(np.array(numbers))
+    if commas.doubtful and not commas.decimal:
+        raise JaxprivError(
+            f"{path}, line {commas.doubtful}: a comma could mark thousands or decimals. "
+            "Save the numbers with a decimal point and no separator of thousands."
+        )
+    return np.stack(features)
+
+
+class _Commas:
+    """Whether a file's commas mark decimals. 1,234 alone does not say; 0,5 does."""
+
+    doubtful = 0
+    decimal = False
+
+    def see(self, line: int, values: list[str]) -> None:
+        for value in () if self.decimal else values:
+            if re.fullmatch(r"\W*[1-9]\d{0,2},\d{3}\s*", value):
+                self.doubtful = self.doubtful or line
+            elif "," in value:
+                self.decimal = True
+
+
+def _first_data_row(path: Path, top: list[Row]) -> tuple[int, list[str] | None]:
+    """Where the numbers start, and the header above them, if there is one."""
+    filled = [[cell.strip() for cell in cells if cell.strip()] for _, cells in top]
+    widest = max(map(len, filled), default=0)
+    header = None
+    for index, cells in enumerate(filled):
+        if len(cells) < widest / 2 or (len(cells) == 1 < widest and _number(cells[0]) is None):
+            continue  # A title.
+        numbers = sum(_number(cell) is not None for cell in cells)
+        # pandas titles columns 0, 1, 2 and so on.
+        counts = len(cells) > 1 and cells[-numbers:] == list(map(str, range(numbers)))
+        if numbers >= len(cells) / 2 and not (counts and header is None):
+            return index, header
+        header = top[index][1]
+    raise JaxprivError(f"{path} has no rows of numbers.")

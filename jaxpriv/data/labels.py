@@ -1,0 +1,87 @@
+"""The labels that a run asks for, on the rows that have them all."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from jaxpriv.data import celeba
+from jaxpriv.data.columns import Column, read_column, read_people
+from jaxpriv.data.tables import Table, read_table
+from jaxpriv.errors import JaxprivError
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """Labels of the ``rows`` of some array. Every other field has one entry per kept row."""
+
+    rows: np.ndarray
+    columns: dict[str, Column]
+    groups: np.ndarray | None
+    table: Table
+    notes: tuple[str, ...] = ()
+
+    def take(self, keep: np.ndarray) -> Self:
+        """The given rows, and only the classes that they have, of which there must be two."""
+        columns = {}
+        for name, column in self.columns.items():
+            used, codes = np.unique(column.codes[keep], return_inverse=True)
+            classes = tuple(column.classes[code] for code in used)
+            if len(classes) < 2:
+                found = f"only the label {classes[0]!r}" if classes else "no label"
+                raise JaxprivError(
+                    f"{self.table.source}: {name!r} has {found} on the {len(keep):,} usable rows; "
+                    "at least two classes are needed."
+                )
+            columns[name] = Column(codes.astype(np.int32), classes)
+        groups = None if self.groups is None else self.groups[keep]
+        return type(self)(self.rows[keep], columns, groups, self.table.take(keep), self.notes)
+
+
+def select_labels(table: Table, columns: Sequence[str], group: str | None) -> Labels:
+    """Reads the columns as classes, and leaves out and counts the rows where one is empty."""
+    found = {name: read_column(table, name) for name in columns}
+    group = group or celeba.identity_column(table)
+    groups = None if group is None else read_people(table, group)
+    codes = [(name, column.codes) for name, column in found.items()]
+    keep, notes = np.ones(len(table), bool), []
+    for name, values in itertools.chain(codes, [] if groups is None else [(group, groups)]):
+        if (empty := values < 0).any():
+            notes.append(
+                f"Left out {empty.sum():,} of {len(table):,} rows that have no value for {name!r} "
+                f"(the first: {table.place(np.argmax(empty))})."
+            )
+            keep &= ~empty
+    labels = Labels(np.arange(len(table)), found, groups, table, tuple(notes))
+    return labels.take(np.flatnonzero(keep))
+
+
+def read_labels(
+    path: Path,
+    columns: Sequence[str],
+    *,
+    group: str | None = None,
+    rows: int | None = None,
+    names: Sequence[str] | None = None,
+) -> Labels:
+    """Reads the labels of an array's rows from a table.
+
+    Args:
+        path: The table.
+        columns: The columns to read as classes.
+        group: The column that tells people apart. CelebA's identities load by themselves.
+        rows: The array's length, when row ``i`` of the table describes its row ``i``.
+        names: The file behind each row of the array, when rows are joined by name.
+    """
+    table = celeba.complete(read_table(Path(path), columns), Path(path))
+    if names is not None:
+        table = table.named(names)
+    elif rows is not None and rows != len(table):
+        raise JaxprivError(
+            f"{path} has {len(table):,} rows of labels, but there are {rows:,} rows of features. "
+            "Row i of the table must describe row i of the features."
+        )
+    return select_labels(table, columns, group)

@@ -1,0 +1,164 @@
+"""The cells of a text table, workbook or parquet file, row by row, as text."""
+
+import csv
+import io
+import itertools
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import charset_normalizer
+
+from jaxpriv.errors import JaxprivError
+
+MAX_TABLE_BYTES = 2**30
+MAX_TABLE_CELLS = 100_000_000
+
+File = Path | zipfile.Path
+Row = tuple[int, list[str]]
+
+# In order of preference: a comma is the likeliest to be part of a value.
+_SEPARATORS = "\t;|,"
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+def refuse_web_page(file: File) -> None:
+    """Stops at the quota or sign-in page that a failed download leaves under a file's name."""
+    with file.open("rb") as stream:
+        start = stream.read(256).lower()
+    if re.match(rb"\W*<(!doctype html|html|head|body)", start):
+        raise JaxprivError(
+            f"{file} is a web page, not data: the download ended at a quota or sign-in page. "
+            "Download the file in a browser and put it in the same place."
+        )
+
+
+def read_rows(file: File) -> Iterator[Row]:
+    """Yields the line number and the cells of every row that is not empty."""
+    if not file.is_file():
+        raise JaxprivError(f"{file} is {'a folder, not a table' if file.is_dir() else 'missing'}.")
+    suffix = file.suffix.lower()
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise JaxprivError(f"{file}: {suffix} is not supported. Save it as .xlsx or .csv.")
+    reader = {".xlsx": _workbook_rows, ".xlsm": _workbook_rows, ".parquet": _parquet_rows}
+    cells = 0
+    try:
+        refuse_web_page(file)
+        for line, row in reader.get(suffix, _text_rows)(file, _read_bytes(file)):
+            cells += len(row)
+            _check_cells(file, cells)
+            if any(map(str.strip, row)):
+                yield line, row
+    except JaxprivError:
+        raise
+    except (OSError, ValueError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
+        raise JaxprivError(f"{file} cannot be read as a table: {error}") from error
+
+
+def _read_bytes(file: File) -> bytes:
+    size = file.stat().st_size if isinstance(file, Path) else file.root.getinfo(file.at).file_size
+    _check_bytes(file, size)
+    return file.read_bytes()
+
+
+def _check_bytes(file: File, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise JaxprivError(f"{file} holds {size:,} bytes; a table may hold {MAX_TABLE_BYTES:,}.")
+
+
+def _check_cells(file: File, cells: int) -> None:
+    if cells > MAX_TABLE_CELLS:
+        raise JaxprivError(f"{file} has more cells than the {MAX_TABLE_CELLS:,} a table may have.")
+
+
+def _text_rows(file: File, content: bytes) -> Iterator[Row]:
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"])
+    if (match := decoded.best()) is None or "\0" in (text := str(match)):
+        raise JaxprivError(f"{file} is not text that can be read. Save it as UTF-8 CSV.")
+    del content, decoded, match
+
+    def lines() -> Iterator[str]:
+        return (line[0] for line in _LINE.finditer(text))
+
+    sample = list(itertools.islice(filter(str.strip, lines()), 200))
+    separator = _find_separator(sample, spaces=file.suffix.lower() not in (".csv", ".tsv"))
+    if separator == " ":
+        # Without this, runs of spaces and tabs that align columns would count as empty cells.
+        spaced = (line.replace("\t", " ").strip() for line in lines())
+        reader = csv.reader(spaced, delimiter=" ", skipinitialspace=True)
+    else:
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
+    start = 1
+    try:
+        for row in reader:
+            if reader.line_num > start and _swallows_rows(row, separator):
+                raise csv.Error("a quotation mark is not closed")
+            if not (start == 1 and row and re.fullmatch(r"sep=.?", row[0].strip())):
+                yield start, row
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise JaxprivError(f"{file}, line {start}: {error}.") from error
+
+
+def _swallows_rows(row: list[str], separator: str) -> bool:
+    """Whether a cell of several lines is made of table rows, as after a stray quotation mark."""
+    inner = [line for cell in row for line in cell.splitlines()[1:] if line]
+    return bool(inner) and all(line.count(separator) >= max(len(row) - 1, 1) for line in inner)
+
+
+def _find_separator(sample: list[str], *, spaces: bool) -> str:
+    def agreement(separator: str) -> int:
+        rows = (next(csv.reader([line[:100_000]], delimiter=separator)) for line in sample)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        return widths.total() + max(widths.values(), default=0)
+
+    best = max(_SEPARATORS, key=agreement)
+    if agreement(best) >= len(sample):
+        return best
+    return " " if spaces else best if agreement(best) else ","
+
+
+def _as_text(values: Iterable[object]) -> list[str]:
+    return ["" if value is None else str(value) for value in values]
+
+
+def _workbook_rows(file: File, content: bytes) -> Iterator[Row]:
+    import openpyxl
+
+    with zipfile.ZipFile(io.BytesIO(content)) as parts:
+        _check_bytes(file, sum(part.file_size for part in parts.infolist()))
+    book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+    tables = []
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some writers store a wrong extent, which would hide rows.
+        top = sheet.iter_rows(max_row=200, values_only=True)
+        filled = [count for row in top if (count := sum(cell is not None for cell in row))]
+        if sheet.sheet_state == "visible" and len(filled) > 1:
+            tables.append((sheet, max(filled) > 1))
+    # Beside a sheet of several columns, a sheet of one column is a cover or notes.
+    sheets = [sheet for sheet, wide in tables if wide] or [sheet for sheet, _ in tables]
+    if len(sheets) > 1:
+        titles = ", ".join(repr(sheet.title) for sheet in sheets)
+        raise JaxprivError(f"{file} has tables on the sheets {titles}. Save one by itself.")
+    for sheet in sheets:
+        yield from enumerate(map(_as_text, sheet.iter_rows(values_only=True)), start=1)
+
+
+def _parquet_rows(file: File, content: bytes) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    parquet = pyarrow.parquet.ParquetFile(io.BytesIO(content))
+    _check_cells(file, parquet.metadata.num_rows * parquet.metadata.num_columns)
+    schema = parquet.schema_arrow
+    # pandas stores its index last, and shows it first.
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    names = sorted(schema.names, key=lambda name: name not in index)
+    yield 0, ["" if name.startswith("__index_level_") else name for name in names]
+    rows = (
+        row
+        for batch in parquet.iter_batches(4096)
+        for row in zip(*(batch[name].to_pylist() for name in names), strict=True)
+    )
+    yield from enumerate(map(_as_text, rows), start=1)

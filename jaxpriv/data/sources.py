@@ -1,0 +1,135 @@
+"""Finding the images and the labels behind what the user gave as data."""
+
+import dataclasses
+import gzip
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxpriv.data import celeba
+from jaxpriv.data.images import ImageSet, list_images, open_zip
+from jaxpriv.data.rows import File, refuse_web_page
+from jaxpriv.data.splits import SPLIT_WORDS
+from jaxpriv.data.tables import Table, read_table
+from jaxpriv.errors import JaxprivError
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Images in order of name, and the table whose row ``i`` describes image ``i``."""
+
+    images: ImageSet
+    table: Table
+    shape: tuple[int | None, ...] = (None, None, 3)
+    notes: tuple[str, ...] = ()
+    pixels: np.ndarray | None = None  # Of a source that is stored as an array.
+
+
+def digits() -> Source:
+    """scikit-learn's 1,797 digits, with their 17 grey levels spread over 0 to 255."""
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    digit = data.target
+    columns = {"digit": digit, "odd": digit % 2, "five_or_more": (digit >= 5).astype(int)}
+    return _of_array("digits", np.round(data.images * (255 / 16)).astype(np.uint8), columns)
+
+
+def local_source(path: Path, labels: Path | None, wanted: Sequence[str]) -> Source:
+    """A CelebA or MNIST download, images with a table, or folders named by class."""
+    if labels is None and path.is_dir() and (source := _idx_download(path)) is not None:
+        return source
+    if path.is_file() and path.suffix.lower() != ".zip":
+        raise JaxprivError(f"{path} is neither a folder nor a zip of images.")
+    root = path if path.is_dir() else zipfile.Path(open_zip(path))
+    file: File | None = labels or celeba.find(root, celeba.ATTRIBUTES)
+    if file is None and path.name in celeba.IMAGES:
+        download = path.parent.parent if path.parent.name in ("Img", path.name) else path.parent
+        file = celeba.find(download, celeba.ATTRIBUTES)
+    images = list_images(path)
+    if file is None:
+        return _class_folders(images)
+    table = celeba.complete(read_table(file, wanted), file)
+    listed = images.named(table.file_names())
+    rows = np.array(sorted(table.without_repeats(listed.names), key=listed.names.__getitem__))
+    notes = []
+    if repeated := len(table) - len(rows):
+        notes.append(f"Left out {repeated:,} rows of {file} that repeat an earlier one.")
+    if unlisted := sorted(set(images.names) - set(listed.names)):
+        notes.append(
+            f"Left out {len(unlisted):,} images that have no row in {file}, such as {unlisted[0]}."
+        )
+    return Source(listed.take(rows), table.take(rows), notes=tuple(notes))
+
+
+def _class_folders(images: ImageSet) -> Source:
+    """``CLASS/...`` or ``SPLIT/CLASS/...``, below any folders that hold everything."""
+    folders = [name.split("/")[:-1] for name in images.names]
+    depth = 0
+    while len({tuple(parts[: depth + 1]) for parts in folders}) == 1 and folders[0][depth:]:
+        depth += 1
+    columns = {}
+    if all(parts[depth].lower() in SPLIT_WORDS for parts in folders if parts[depth:]):
+        columns["split"] = depth
+    columns["label"] = depth + len(columns)
+    for name, parts in zip(images.names, folders, strict=True):
+        if len(parts) <= columns["label"]:
+            raise JaxprivError(
+                f"{images.origin}: {name} is in no folder that names its class. Give a table with "
+                "--labels, or put each image in a folder named for its class. A CelebA download "
+                f"needs its {celeba.ATTRIBUTES[0]}."
+            )
+    values = {title: [parts[level] for parts in folders] for title, level in columns.items()}
+    return Source(images, Table.of(images.origin, values))
+
+
+def _of_array(origin: str, pixels: np.ndarray, columns: dict[str, np.ndarray]) -> Source:
+    pixels = pixels[..., None]
+    rows, stamp = range(len(pixels)), str(zlib.crc32(pixels.data))
+    names = [f"{row:0{len(str(len(rows)))}}" for row in rows]
+    images = ImageSet(origin, names, rows, pixels.__getitem__, lambda _: stamp)
+    return Source(images, Table.of(origin, columns), pixels.shape[1:], pixels=pixels)
+
+
+def _idx_download(folder: Path) -> Source | None:
+    """MNIST's four files, and those of its look-alikes, packed or not."""
+    pattern = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$")
+    files = {
+        ("train" if match[1] == "train" else "test", match[2]): file
+        for place in (folder / "raw", folder)
+        for file in sorted(place.glob("*idx?-ubyte*"))
+        if (match := pattern.search(file.name)) and file.is_file()
+    }
+    if not files:
+        return None
+    pixels, labels, split = [], [], []
+    for part in ("train", "test"):
+        for kind in ("images", "labels"):
+            if (part, kind) not in files:
+                raise JaxprivError(f"{folder} has IDX files, but not the {part} {kind}.")
+        pixels.append(_read_idx(files[part, "images"], axes=3))
+        labels.append(_read_idx(files[part, "labels"], axes=1))
+        if len(pixels[-1]) != len(labels[-1]) or pixels[-1].shape[1:] != pixels[0].shape[1:]:
+            raise JaxprivError(
+                f"{folder}: the {part} images, of shape {pixels[-1].shape}, do not belong with the "
+                f"{len(labels[-1]):,} {part} labels or with the other images."
+            )
+        split += [part] * len(labels[-1])
+    columns = {"label": np.concatenate(labels), "split": np.array(split)}
+    return _of_array(str(folder.resolve()), np.concatenate(pixels), columns)
+
+
+def _read_idx(path: Path, axes: int) -> np.ndarray:
+    refuse_web_page(path)
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+            if file.read(4) != bytes([0, 0, 8, axes]):
+                raise ValueError("it does not start as such a file does")
+            shape = np.frombuffer(file.read(4 * axes), ">u4").tolist()
+            return np.frombuffer(file.read(), np.uint8).reshape(shape)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise JaxprivError(f"{path} is not a whole IDX file of bytes: {error}.") from error

@@ -1,0 +1,83 @@
+"""Which rows train, validate and test, with no person in two of them."""
+
+import numpy as np
+
+from jaxpriv.data.labels import Labels
+from jaxpriv.data.tables import Table, fold
+from jaxpriv.errors import JaxprivError
+
+TRAIN, VALIDATION, TEST = 0, 1, 2
+SPLIT_NAMES = ("train", "validation", "test")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "val", "valid", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+_HELD_OUT_SHARE = 0.15
+
+
+def stated_split(table: Table) -> np.ndarray | None:
+    """The split that a ``split`` column, or CelebA's ``partition``, gives each row."""
+    name = next((name for name in ("split", "partition") if table.find(name) is not None), None)
+    if name is None:
+        return None
+    cells = table.values(name)
+    keys = {cell: fold(cell).removesuffix(".0") for cell in set(cells)}
+    words = dict(SPLIT_WORDS)
+    # Of two numbers, nothing says which is the test set; CelebA's partition does.
+    if name == "partition" or set(keys.values()) >= {"0", "1", "2"}:
+        words |= {"0": TRAIN, "1": VALIDATION, "2": TEST}
+    split = np.array([words.get(keys[cell], -1) for cell in cells], np.int8)
+    if (split < 0).any():
+        row = np.argmax(split < 0)
+        raise JaxprivError(
+            f"{table.place(row)}: {name!r} is {cells[row]!r}. Write train, validation or test, "
+            "or rename the column to have the rows split at random."
+        )
+    return split
+
+
+def split_rows(labels: Labels, seed: int) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each row's split, and notes on what was chosen.
+
+    A stated split is kept. What it lacks is drawn from the training rows, person by person.
+    """
+    table = labels.table
+    people = np.arange(len(table)) if labels.groups is None else labels.groups
+    split = stated_split(table)
+    if split is None:
+        split = np.full(len(table), TRAIN, np.int8)
+    _refuse_shared_people(table, people, split)
+    if not (split == TRAIN).any():
+        raise JaxprivError(f"{table.source} marks no usable row as train.")
+    notes = []
+    if (split == VALIDATION).any() and not (split == TEST).any():
+        split[split == VALIDATION] = TEST
+        notes.append("No row is marked as test, so the validation rows are the test rows.")
+    lacking = [part for part in (TEST, VALIDATION) if not (split == part).any()]
+    unit = "row" if labels.groups is None else "person"
+    order = np.random.default_rng(seed).permutation(np.unique(people[split == TRAIN]))
+    if len(order) <= len(lacking):
+        raise JaxprivError(
+            f"{table.source} has too few {'rows' if labels.groups is None else 'people'} "
+            f"({len(order)}) to split into train, validation and test."
+        )
+    count = max(1, round(_HELD_OUT_SHARE * len(order)))
+    for index, part in enumerate(lacking):
+        split[np.isin(people, order[index * count : (index + 1) * count])] = part
+    if lacking:
+        drawn = " and ".join(f"{(split == part).sum():,} {SPLIT_NAMES[part]}" for part in lacking)
+        notes.append(f"Drew {drawn} rows at random, by {unit}.")
+    return split, tuple(notes)
+
+
+def _refuse_shared_people(table: Table, people: np.ndarray, split: np.ndarray) -> None:
+    _, first, person = np.unique(people, return_index=True, return_inverse=True)
+    if len(crossing := np.flatnonzero(split != split[first[person]])):
+        row, earlier = crossing[0], first[person[crossing[0]]]
+        raise JaxprivError(
+            f"People in more than one split: {len(np.unique(person[crossing])):,}. For one, "
+            f"{table.place(earlier)} ({SPLIT_NAMES[split[earlier]]}) and line {table.lines[row]} "
+            f"({SPLIT_NAMES[split[row]]}) are the same person. Keep each person in one split, or "
+            "remove the split column to have the rows split by person."
+        )
