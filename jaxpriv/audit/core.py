@@ -1,0 +1,139 @@
+"""The whole audit, on plain arrays."""
+
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxpriv.audit import attribute, inputs
+from jaxpriv.audit.linking import MIN_LINKED_PEOPLE, link_people
+from jaxpriv.audit.reconstruction import MIN_DRAWN_PEOPLE, reconstruct
+from jaxpriv.audit.results import Audit, Exhibits, TargetScore
+from jaxpriv.audit.views import make_views
+from jaxpriv.errors import JaxprivError
+from jaxpriv.stats.splits import FOLDS, Rows, combine, relate_rows, sample_people
+
+_MAP_POINTS = 500
+_MAP_COLUMNS = 32
+
+
+def audit(
+    features: ArrayLike,
+    private: Mapping[str, ArrayLike],
+    targets: Mapping[str, ArrayLike] | None = None,
+    *,
+    groups: ArrayLike | None = None,
+    images: ArrayLike | None = None,
+    seed: int = 0,
+    target_accuracy: Mapping[str, float] | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Audit:
+    """Trains new attackers on frozen features and measures what they get out of them.
+
+    Args:
+        features: One row per record, from people whom the encoder never saw.
+        private: The attributes to hide, by name, each with one value of any type per row.
+        targets: The labels shared on purpose. The leak counts only what lies beyond them.
+        groups: Each row's person. Splits and intervals then go by person, and linking is tested.
+        images: The uint8 images behind the rows, (n, h, w, 1 or 3), for the reconstruction attack.
+        seed: Decides the splits and the attackers' draws.
+        target_accuracy: Accuracies to report for these targets instead of a new classifier's.
+        progress: Called with a task's name, the steps done and the steps in all.
+
+    Raises:
+        JaxprivError: If a value is missing, row counts differ, or there is nothing to hide.
+
+    Examples:
+        >>> x = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
+        >>> audit(x, {"xor": x[:, 0] * x[:, 1] > 0}).private["xor"].verdict
+        'leak'
+    """
+    x = inputs.check_features(features)
+    hidden, kept = inputs.check_columns(private, {} if targets is None else targets, len(x))
+    people = None if groups is None else inputs.number_values("groups", groups, len(x)).codes
+    pixels = None if images is None else inputs.check_images(images, len(x))
+    if seed < 0:
+        raise JaxprivError(f"The seed must not be negative, got {seed}.")
+
+    def stream(*key: int) -> np.random.Generator:
+        """Separate draws for each attack, so that adding one leaves the others' figures alone."""
+        return np.random.default_rng([seed, *key])
+
+    accuracy = {name: float(value) for name, value in (target_accuracy or {}).items()}
+    to_read = [name for name in kept if name not in accuracy]
+    steps = len(hidden) * attribute.ATTRIBUTE_STEPS + len(to_read) * FOLDS + 1
+    done = itertools.count()
+    report = progress or (lambda task, done, total: None)
+
+    def tick() -> None:
+        report("Audit", next(done), steps)
+
+    tick()
+    labels = {**hidden, **kept}
+    rows = relate_rows(x, combine(*(each.codes for each in labels.values())), people)
+    views = make_views(x)
+    combination = attribute.combine_targets(kept, len(x))
+    leaks = {
+        name: attribute.attack_attribute(x, views, rows, secret, kept, stream(0), tick)
+        for name, secret in hidden.items()
+    }
+    for name in to_read:
+        accuracy[name] = attribute.target_accuracy(views, rows, kept[name], stream(1), tick)
+
+    notes = _describe_rows(rows, people is not None)
+    linking = None if people is None else link_people(views, rows, combination, stream(2))
+    if people is not None and linking is None:
+        notes.append(f"Linking needs {MIN_LINKED_PEOPLE} people with two different rows each.")
+    reconstruction, pictures = None, None
+    if pixels is not None and rows.person.max() + 1 < MIN_DRAWN_PEOPLE:
+        notes.append(f"Reconstruction needs the images of {MIN_DRAWN_PEOPLE} people.")
+    elif pixels is not None:
+        reconstruction, pictures = reconstruct(views, pixels, rows.person, combination, stream(3))
+    report("Audit", steps, steps)
+
+    shown = sample_people(rows.person, _MAP_POINTS, stream(4))
+    return Audit(
+        target={
+            name: TargetScore(accuracy[name], attribute.majority_share(each))
+            for name, each in kept.items()
+        },
+        private=leaks,
+        reconstruction=reconstruction,
+        reidentification=linking,
+        data={
+            "rows": len(x),
+            "columns": x.shape[1],
+            "distinct_rows": int(rows.value.max()) + 1,
+            "people": None if people is None else int(people.max()) + 1,
+            "seed": int(seed),
+        },
+        notes=notes,
+        exhibits=Exhibits(
+            views.leading(_MAP_COLUMNS)[shown],
+            {name: np.array(each.classes)[each.codes[shown]] for name, each in labels.items()},
+            pictures,
+        ),
+    )
+
+
+def _describe_rows(rows: Rows, people_known: bool) -> list[str]:
+    """What the reader must know about how the rows were split."""
+    values, records = rows.value.max() + 1, rows.record.max() + 1
+    notes = []
+    if not people_known:
+        notes.append(
+            "No group was given, so each row counts as another person. If people have several "
+            "rows, the leak can be overstated and its interval too narrow."
+        )
+    if records < len(rows.record):
+        notes.append(
+            f"{len(rows.record) - records:,} rows are copies of another row, and stayed on its "
+            "side of every split. If equal rows come from different people, give the group."
+        )
+    if values < records:
+        notes.append(
+            f"The rows take {values:,} distinct values. Their repeats were read as words of a "
+            "finite code, which an attacker can look up, and not as copies of one record."
+        )
+    return notes

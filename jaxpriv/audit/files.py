@@ -1,0 +1,39 @@
+"""Writes audit.json and report.html."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpriv.audit.results import Audit
+from jaxpriv.reporting.page import render_report
+
+
+def write_report(
+    result: Audit,
+    folder: str | Path,
+    *,
+    facts: Mapping[str, Any] | None = None,
+    show_images: bool = True,
+) -> None:
+    """Writes ``audit.json`` and ``report.html``, replacing earlier ones only once both are whole.
+
+    Args:
+        result: What `audit` returned.
+        folder: Made if it is missing.
+        facts: Lines for the report's last table, and the ``run`` entry of the JSON.
+        show_images: Whether the report shows a few of the original images and their reconstructions.
+    """
+    figures = result.to_dict() | {"run": dict(facts or {})}
+    shown = result.exhibits
+    examples = shown.pictures if show_images else None
+    texts = {
+        "report.html": render_report(figures, shown.points, shown.point_labels, examples),
+        "audit.json": json.dumps(figures, indent=2, allow_nan=False, default=str) + "\n",
+    }
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        (folder / f".{name}.draft").write_text(text, "utf-8", errors="backslashreplace")
+    for name in texts:
+        (folder / f".{name}.draft").replace(folder / name)

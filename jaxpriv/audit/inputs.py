@@ -1,0 +1,96 @@
+"""Checks the arrays that the audit is given, and numbers their labels."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from jaxpriv.errors import JaxprivError
+
+MAX_CLASSES = 1000
+
+
+class Labels(NamedTuple):
+    codes: np.ndarray
+    classes: list[str]
+
+
+def check_features(features: ArrayLike) -> np.ndarray:
+    """Finite floats of shape (n, d). Float64 stays, since a secret can sit in its low bits."""
+    array = np.asarray(features)
+    if not np.can_cast(array.dtype, np.float64):
+        raise JaxprivError(f"Features must be real numbers, not {array.dtype}.")
+    if array.ndim == 0 or array.size == 0:
+        raise JaxprivError(f"Features need at least one row and one column, got {array.shape}.")
+    dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+    array = array.reshape(len(array), -1).astype(dtype, copy=False)
+    bad = np.flatnonzero(~np.isfinite(array).all(axis=1))
+    if len(bad):
+        raise JaxprivError(
+            f"Row {bad[0]} of the features (counting from 0) holds NaN or infinity; "
+            f"rows like it: {len(bad)} of {len(array)}."
+        )
+    return array
+
+
+def number_values(name: str, values: ArrayLike, rows: int) -> Labels:
+    """Numbers one value per row, of any type."""
+    # As objects, because NumPy would turn a NaN among strings into the text "nan".
+    array = np.asarray(values, dtype=object)
+    if array.ndim != 1:
+        raise JaxprivError(f"{name!r} must hold one value per row, got shape {array.shape}.")
+    if len(array) != rows:
+        raise JaxprivError(f"The features have {rows} rows, but {name!r} has {len(array)}.")
+    codes, classes = pd.factorize(array, sort=True)
+    if (codes < 0).any():
+        raise JaxprivError(f"{name!r} has no value in row {codes.argmin()} (counting from 0).")
+    return Labels(codes.astype(np.int64), [str(value) for value in classes])
+
+
+def _check_labels(name: str, values: ArrayLike, rows: int) -> Labels:
+    labels = number_values(name, values, rows)
+    if len(labels.classes) > MAX_CLASSES:
+        raise JaxprivError(
+            f"{name!r} has {len(labels.classes)} different values, and the limit is {MAX_CLASSES}. "
+            "Sort a quantity into ranges first; give identities as the group."
+        )
+    return labels
+
+
+def check_images(images: ArrayLike, rows: int) -> np.ndarray:
+    """Uint8 images of shape (n, h, w, c). The range of floats is never guessed."""
+    array = np.asarray(images)
+    if array.dtype != np.uint8:
+        raise JaxprivError(f"Images must be uint8, from 0 to 255, not {array.dtype}.")
+    if array.ndim == 3:
+        array = array[..., None]
+    if array.ndim != 4 or array.shape[3] not in (1, 3) or min(array.shape[1:3]) < 3:
+        raise JaxprivError(
+            f"Images must have shape (n, height, width, 1 or 3) with sides of at least 3, "
+            f"got {array.shape}."
+        )
+    if len(array) != rows:
+        raise JaxprivError(f"The features have {rows} rows, but there are {len(array)} images.")
+    return array
+
+
+def check_columns(
+    private: Mapping[str, ArrayLike], targets: Mapping[str, ArrayLike], rows: int
+) -> tuple[dict[str, Labels], dict[str, Labels]]:
+    """The numbered private columns and targets."""
+    hidden, kept = (
+        {str(name): _check_labels(name, values, rows) for name, values in columns.items()}
+        for columns in (private, targets)
+    )
+    if not hidden:
+        raise JaxprivError("Name at least one private attribute.")
+    for name, labels in hidden.items():
+        if name in kept:
+            raise JaxprivError(f"{name!r} cannot be both a target and private.")
+        if len(labels.classes) < 2:
+            raise JaxprivError(
+                f"{name!r} is {labels.classes[0]!r} in every row, so there is nothing to guess."
+            )
+    return hidden, kept

@@ -1,0 +1,48 @@
+"""Fills the report's template."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from jaxpriv.reporting import pictures, wording
+
+
+def render_report(
+    figures: Mapping[str, Any],
+    points: np.ndarray,
+    point_labels: Mapping[str, np.ndarray],
+    examples: np.ndarray | None,
+) -> str:
+    """One self-contained page. Every name is escaped, and the page may load and run nothing.
+
+    Args:
+        figures: The contents of audit.json.
+        points: Rows for the t-SNE map.
+        point_labels: Those rows' labels, by column.
+        examples: Originals, reconstructions and floors, (3, count, h, w, c), or None for no images.
+    """
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent=wording.percent,
+        span=wording.span,
+        combination=wording.combination,
+        data_url=pictures.data_url,
+    )
+    verdict, sentence = wording.headline(figures)
+    return environment.get_template("report.html").render(
+        figures,
+        verdict=verdict,
+        sentence=sentence,
+        images_leak=wording.images_leak(figures),
+        people_link=wording.people_link(figures),
+        maps=pictures.draw_maps(points, point_labels),
+        examples=examples,
+    )

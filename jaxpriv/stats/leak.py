@@ -1,0 +1,136 @@
+"""The leak: balanced accuracy within each combination of the targets, averaged by size."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from jaxpriv.stats import intervals
+from jaxpriv.stats.splits import combine, first_rows
+
+Verdict = Literal["leak", "no leak found", "too little data"]
+
+MARGIN = 0.05  # How far above chance an interval may end for "no leak found".
+MIN_CELL_PEOPLE = 5  # One for each fold.
+MIN_PEOPLE_TO_PASS = 50
+# Each fold trains on the rows that score the others, so their errors are correlated and the
+# variance is larger than that of independent draws. experiments/audit_false_alarms.py measures it.
+_CROSS_FIT_VARIANCE = 1.2
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Rows sorted into cells: one for each private class in each combination of the targets."""
+
+    secret: np.ndarray  # Each row's private class, below `classes`.
+    combination: np.ndarray
+    person: np.ndarray
+    classes: int
+
+    @cached_property
+    def cell(self) -> np.ndarray:
+        return self.combination * self.classes + self.secret
+
+    def count(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """How many of `rows` each cell holds, shape (combinations, classes)."""
+        size = (self.combination.max() + 1) * self.classes
+        return np.bincount(self.cell[rows], minlength=size).reshape(-1, self.classes)
+
+    @cached_property
+    def people(self) -> np.ndarray:
+        return self.count(first_rows(combine(self.cell, self.person)))
+
+    @cached_property
+    def testable(self) -> np.ndarray:
+        """Cells with enough people, in a combination that has a second such cell."""
+        large = self.people >= MIN_CELL_PEOPLE
+        return large & (large.sum(axis=1, keepdims=True) >= 2)
+
+    @cached_property
+    def tested(self) -> np.ndarray:
+        """Whether each row lies in a testable cell."""
+        return self.testable[self.combination, self.secret]
+
+    def weights(self, rows: np.ndarray) -> np.ndarray:
+        """Weights of `rows`, summing to 1, that balance the classes within each combination."""
+        counts = self.count(rows) * self.testable
+        per_class = counts.sum(axis=1) / np.maximum((counts > 0).sum(axis=1), 1)
+        weight = (counts > 0) * per_class[:, None] / np.maximum(counts, 1)
+        return weight.ravel()[self.cell[rows]] / max(counts.sum(), 1)
+
+    def guess(self, scores: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Each row's best class among those that are testable in its combination."""
+        return np.where(self.testable[self.combination[rows]], scores, -np.inf).argmax(axis=1)
+
+
+class Estimate(NamedTuple):
+    leak: float
+    low: float
+    high: float
+
+
+def estimate_leak(cells: Cells, guess: np.ndarray, rows: np.ndarray | None = None) -> Estimate:
+    """The leak of cross-fitted guesses and its 95% interval, on `rows` or on all rows.
+
+    Where only some classes of a combination are testable, the gain over guessing among those is
+    rescaled, so that chance is always 1 / classes. The interval's upper end is cautious in three
+    ways. It starts from chance if the attacker did worse, since guessing is open to any attacker.
+    It counts rows that cannot be tested as fully leaked. It is 1 if there are very few people.
+    """
+    chance = 1 / cells.classes
+    asked = np.arange(len(guess)) if rows is None else rows
+    rows = asked[cells.tested[asked]]
+    if len(rows) == 0:
+        return Estimate(chance, 0.0, 1.0)
+    weight, person, cell = cells.weights(rows), cells.person[rows], cells.cell[rows]
+    right = guess[rows] == cells.secret[rows]
+    local_chance = 1 / cells.testable.sum(axis=1)[cells.combination[rows]]
+    stretch = (1 - chance) / (1 - local_chance)
+    leak = float(np.clip(chance + np.sum(weight * stretch * (right - local_chance)), 0, 1))
+
+    recall = np.bincount(cell, right)[cell] / np.bincount(cell)[cell]
+    draws = intervals.effective_rows(right - recall, weight, person) / _CROSS_FIT_VARIANCE
+    # Guessing among fewer classes, stretched to the common scale, varies more than Wilson assumes.
+    draws /= np.average(
+        (1 - chance) / chance * local_chance / (1 - local_chance), weights=weight**2
+    )
+    people = len(np.unique(person))
+    low = intervals.wilson(leak, draws, people)[0]
+    high = intervals.wilson(max(leak, chance), draws, people)[1]
+    high += (1 - high) * (1 - len(rows) / len(asked))
+    too_few = intervals.effective_count(np.bincount(person, weight)) < MIN_PEOPLE_TO_PASS
+    return Estimate(leak, low, 1.0 if too_few else high)
+
+
+def is_below_chance(estimate: Estimate, chance: float) -> bool:
+    """Whether a score is too far below chance to be luck: the attacker is inverted or broken."""
+    return chance - estimate.leak > max(MARGIN, 2 * (estimate.leak - estimate.low))
+
+
+def verdict(estimate: Estimate, chance: float) -> Verdict:
+    if estimate.low > chance:
+        return "leak"
+    return "no leak found" if estimate.high < chance + MARGIN else "too little data"
+
+
+def balanced_accuracy(truth: np.ndarray, guess: np.ndarray) -> float:
+    """The mean recall of the classes that occur."""
+    counts = np.bincount(truth)
+    return float(np.mean(np.bincount(truth, truth == guess)[counts > 0] / counts[counts > 0]))
+
+
+def area_under_curve(cells: Cells, scores: np.ndarray) -> float | None:
+    """One class against the rest within each combination, averaged as the leak is."""
+    areas, sizes = [], []
+    for combination in np.flatnonzero(cells.testable.any(axis=1)):
+        rows = np.flatnonzero(cells.tested & (cells.combination == combination))
+        classes = np.flatnonzero(cells.testable[combination])
+        ranks = stats.rankdata(scores[np.ix_(rows, classes)], axis=0)
+        member = cells.secret[rows, None] == classes
+        inside = member.sum(axis=0)
+        wins = (ranks * member).sum(axis=0) - inside * (inside + 1) / 2
+        areas.append(np.mean(wins / (inside * (len(rows) - inside))))
+        sizes.append(len(rows))
+    return float(np.average(areas, weights=sizes)) if areas else None
