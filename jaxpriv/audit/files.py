@@ -22,7 +22,7 @@ def write_report(
         result: What `audit` returned.
         folder: Made if it is missing.
         facts: Lines for the report's last table, and the ``run`` entry of the JSON.
-        show_images: Whether the report shows a few of the original images and their reconstructions.
+        show_images: Whether the report shows a few original images and their reconstructions.
     """
     figures = result.to_dict() | {"run": dict(facts or {})}
     shown = result.exhibits

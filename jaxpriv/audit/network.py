@@ -1,5 +1,7 @@
 """The MLP attacker. Its compiled parts have fixed shapes, so folds and controls share them."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +57,7 @@ def network(view: np.ndarray, lesson: Lesson) -> np.ndarray:
     state = _start(
         [
             (np.float32(scale) * rng.standard_normal(shape, np.float32), np.zeros(shape[1], "f4"))
-            for scale, shape in zip(scales, zip(sizes, sizes[1:], strict=False), strict=True)
+            for scale, shape in zip(scales, itertools.pairwise(sizes), strict=True)
         ]
     )
     # A round is about half a pass over the rows. Drawing rows by weight balances the classes.

@@ -56,7 +56,7 @@ def audit_files(
     if images is not None:
         listed = table.table.file_names() if names is None else [names[row] for row in table.rows]
         files = list_images(images).named(listed)
-        preparation = Preparation.suited_to((None, None, None), size)
+        preparation = Preparation.suited_to((None, None, 3), size)
         decoded = decode_cached(files, preparation, skip_bad=skip_bad, progress=progress)
         table, pixels = table.take(decoded.rows), decoded.pixels
         notes += decoded.notes

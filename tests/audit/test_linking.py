@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from jaxpriv.audit.linking import link_people
+from jaxpriv.audit.views import make_views
+from jaxpriv.stats.splits import relate_rows
+
+PERSON = np.repeat(np.arange(1000), 3)
+TARGET = PERSON % 2
+
+
+def link(features, person=PERSON):
+    rows = relate_rows(features, TARGET, person)
+    return link_people(make_views(features), rows, TARGET, np.random.default_rng(0))
+
+
+def test_an_identity_in_a_few_columns_among_many_is_linked():
+    rng = np.random.default_rng(0)
+    identity = rng.normal(size=(1000, 4))[PERSON] + 0.05 * rng.normal(size=(3000, 4))
+    found = link(np.hstack([rng.normal(size=(3000, 60)), identity]))
+    assert found.auc > 0.98
+    assert found.top1 > 0.7
+    assert (found.line_up, found.people) == (100, 1000)
+
+
+def test_a_code_of_the_targets_links_no_better_than_the_floor():
+    found = link(np.eye(2)[TARGET])
+    assert (found.auc, found.top1) == pytest.approx((found.auc_floor, found.top1_floor))
+    assert (found.auc_floor, found.top1_floor) == pytest.approx((0.75, 0.02), abs=0.006)
+
+
+def test_noise_does_not_link_and_single_rows_cannot():
+    noise = np.random.default_rng(0).normal(size=(3000, 8))
+    assert link(noise).auc == pytest.approx(0.5, abs=0.03)
+    assert link(noise, np.arange(3000)) is None

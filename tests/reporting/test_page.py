@@ -1,0 +1,81 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from jaxpriv.audit import audit, write_report
+from jaxpriv.reporting.pictures import draw_maps
+from jaxpriv.reporting.wording import headline
+
+NAME = '<script>alert("x")</script>{{ 7 * 7 }} & âge'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def result():
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(120, 8, 8), dtype=np.uint8)
+    secret = np.where(images[:, 0, 0] > 127, NAME, "<b>")
+    targets = {"<i>": np.repeat([NAME, "</svg>"], [117, 3])}
+    return audit(images[:, 0], {NAME: secret}, targets, groups=np.arange(120) // 2, images=images)
+
+
+def test_the_page_is_self_contained_and_names_stay_text(result, tmp_path):
+    write_report(result, tmp_path, facts={NAME: NAME})
+    page = Page(tmp_path / "report.html")
+    assert not {"script", "b", "i", "link", "a"} & {tag for tag, _ in page.tags}
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert len(sources) == 24
+    assert all(source.startswith("data:image/png") for source in sources)
+    assert f"These features give away {NAME}" in page.text
+    assert "contains 8 of your original images" in page.text
+
+
+def test_the_page_can_leave_the_images_out_and_the_json_never_has_them(result, tmp_path):
+    write_report(result, tmp_path, show_images=False)
+    page = Page(tmp_path / "report.html")
+    assert "img" not in {tag for tag, _ in page.tags}
+    assert "contains none of your images" in page.text
+    assert re.search(rf"SSIM\s*{result.reconstruction.ssim:.3f}", page.text)
+    assert json.loads((tmp_path / "audit.json").read_text()) == result.to_dict() | {"run": {}}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["audit.json", "report.html"]
+
+
+def test_the_headline_is_as_grave_as_the_worst_finding():
+    figures = {
+        "private": {"Age": {"verdict": "no leak found"}},
+        "reconstruction": {"ssim_gain_interval": [-0.01, 0.01]},
+        "reidentification": None,
+    }
+    assert headline(figures) == ("no leak found", "Newly trained attackers found no leak of Age.")
+    figures["private"]["Sex"] = {"verdict": "too little data"}
+    assert headline(figures)[0] == "too little data"
+    figures["reconstruction"] = {"ssim_gain_interval": [0.1, 0.2]}
+    verdict, sentence = headline(figures)
+    assert verdict == "leak"
+    assert sentence.startswith("These features give away part of the images;")
+
+
+@pytest.mark.parametrize("words", [1, 2, 12])
+def test_the_map_keeps_a_code_word_together_and_in_the_frame(words):
+    word = np.arange(60) % words
+    (drawn,) = draw_maps(np.eye(words, dtype="f4")[word], {"word": word.astype(str)})
+    places = np.array([dot[:2] for dot in drawn.dots])
+    first = [dot[2] == drawn.legend[0].colour for dot in drawn.dots]
+    assert places.min() > 0
+    assert places.max() < 100
+    assert 0 < places[first].std(axis=0).max() < 3
