@@ -1,0 +1,266 @@
+"""The double-centred inner products behind distance correlation and HSIC, and their gradient.
+
+Both measures compare two n × n matrices, of distances or of Gaussian kernel values. Double
+centring needs only their row sums, so one pass gives everything. It also ignores whatever is
+added to whole rows and columns, so each tile first loses an estimate of its row and column means:
+the raw moments would cancel.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+
+from jaxpriv.kernels.backends import Placement, reduce_pairs
+from jaxpriv.kernels.classes import Classes
+from jaxpriv.kernels.distances import Distances, Points
+from jaxpriv.kernels.gradients import differentiable_once
+from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, both, label_words, only, same_label
+
+FEWEST_UNBIASED_ROWS = 4
+FLAT_EXPONENT = 0.05  # Below this, four terms of the series give exp(-t) - 1 to float32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Dependence:
+    """Which matrices are compared, and how.
+
+    Attributes:
+        kernel: What is made of a squared distance: its root, or `exp(-rate · squared)`.
+        inputs: How the distances of `x` and of `y` are computed.
+        unbiased: Whether to leave out the diagonals and use U-centring.
+        normalized: Whether to divide by the two matrices' own norms.
+    """
+
+    kernel: Literal["distance", "gaussian"]
+    inputs: tuple[Distances, Distances]
+    unbiased: bool
+    normalized: bool
+
+    @property
+    def products(self) -> tuple[str, ...]:
+        return ("xy", "xx", "yy") if self.normalized else ("xy",)
+
+
+class _Moving(NamedTuple):
+    """What an input's matrix is differentiated by."""
+
+    centred: Array
+    rate: Array | None
+
+
+def dependence_share(
+    dependence: Dependence,
+    inputs: dict[str, Array],
+    bandwidths: dict[str, Array | None],
+    given: Array | None,
+    where: Array | None,
+    dtype: Any,
+    placement: Placement,
+) -> Array:
+    """This device's part of the dependence between `inputs["x"]` and `inputs["y"]`."""
+    classes = Classes(given, where, placement.axis_name)
+    batch = Classes(None, where, placement.axis_name)
+    matrices: dict[str, Array] = {}
+    vectors: Tree = {"class": [] if given is None else label_words(given)}
+    moving, diagonals, sizes = {}, {}, {}
+    for distances in dependence.inputs:
+        name = distances.name
+        points = distances.prepare(inputs[name], classes, dtype)
+        own, rate = dict(points.vectors), None
+        if dependence.kernel == "gaussian":
+            rate = _rate(inputs[name], points, bandwidths[name], batch)
+            rate = own["rate"] = jnp.full_like(points.spread, rate)
+            if bandwidths[name] is not None and dependence.normalized and dtype == jnp.float32:
+                farthest = 4 * batch.max(points.spread[:, None])[0]
+                own["flat"] = (rate * farthest < FLAT_EXPONENT).astype(jnp.int32)
+        own = lax.stop_gradient(own)
+        own["shift"], sizes[name] = _estimate_means(dependence, own, points.spread, classes)
+        at_zero = _kernel(dependence, jnp.zeros_like(points.spread), None, own)
+        diagonals[name] = (0 if dependence.kernel == "distance" else at_zero.value) - 2 * own[
+            "shift"
+        ]
+        matrices |= points.matrices
+        vectors[name], moving[name] = own, _Moving(points.centred, rate)
+
+    rows = Rows(matrices, vectors, None if where is None else where.astype(jnp.int32))
+    sums = _row_sums(dependence, placement, moving, rows)
+    if not dependence.unbiased:
+        diagonals |= {key: diagonals[key[0]] * diagonals[key[1]] for key in dependence.products}
+        sums = {key: total + diagonals[key] for key, total in sums.items()}
+    values, counts = _class_values(dependence, sums, sizes, classes)
+    counted = counts >= (FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
+    counted = jnp.broadcast_to(both(counted, where), (rows.size,))
+    total = batch.sum(counted[:, None].astype(dtype)).reshape(())
+    return jnp.sum(jnp.where(counted, values, 0)) / jnp.maximum(total, 1)
+
+
+def _rate(rows: Array, points: Points, bandwidth: Array | None, batch: Classes) -> Array:
+    """`1 / (2σ²)` in the units of `points`."""
+    if bandwidth is not None:
+        return 0.5 * (points.unit / bandwidth) ** 2
+    # The spread of the whole batch, whose classes may lie far apart.
+    values = batch.live(rows.astype(points.centred.dtype))
+    values = (values - lax.stop_gradient(batch.mean(values))) / points.unit
+    variance = batch.mean(jnp.sum(values**2, axis=1, keepdims=True)).reshape(())
+    return 0.5 / jnp.where(variance == 0, 1, variance)
+
+
+def _estimate_means(
+    dependence: Dependence, own: Tree, spread: Array, classes: Classes
+) -> tuple[Array, Array]:
+    """Shifts `u` with `matrix_ij ≈ u_i + u_j`, and the typical size of an entry.
+
+    Row i's mean squared distance is its own spread plus its class's mean spread.
+    """
+    variance = classes.mean(spread[:, None])[:, 0]
+    row, typical = (
+        _kernel(dependence, squared, squared == 0, own).value
+        for squared in (spread + variance, 2 * variance)
+    )
+    return row - typical / 2, typical
+
+
+def _class_values(
+    dependence: Dependence, sums: dict[str, Array], sizes: dict[str, Array], classes: Classes
+) -> tuple[Array, Array]:
+    """For each row, the measure within its class and the number of rows there."""
+    columns = {**sums, "count": jnp.ones_like(sums["x"])}
+    columns |= {f"rows {key}": sums[key[0]] * sums[key[1]] for key in dependence.products}
+    totals = dict(zip(columns, classes.sum(jnp.stack(list(columns.values()), 1)).T, strict=True))
+    n = jnp.maximum(totals["count"], FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
+    per_row, per_total, pairs = (
+        (n - 2, (n - 1) * (n - 2), n * (n - 3)) if dependence.unbiased else (n, n * n, n * n)
+    )
+    covariances = {
+        key: (
+            totals[key]
+            - 2 * totals[f"rows {key}"] / per_row
+            + totals[key[0]] / per_total * totals[key[1]]
+        )
+        / pairs
+        for key in dependence.products
+    }
+    if not dependence.normalized:
+        return covariances["xy"], totals["count"]
+
+    def is_rounding(name: str) -> Array:
+        eps = jnp.finfo(n.dtype).eps
+        noise = 16 * eps * totals[2 * name] / pairs + (4 * eps * sizes[name]) ** 2
+        return covariances[2 * name] <= noise
+
+    constant = is_rounding("x") | is_rounding("y")
+    x, y = (lax.rsqrt(jnp.where(constant, 1, covariances[key])) for key in ("xx", "yy"))
+    return jnp.where(constant, 0, covariances["xy"] * x * y), totals["count"]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _row_sums(
+    dependence: Dependence, placement: Placement, moving: dict[str, _Moving], rows: Rows
+) -> dict[str, Array]:
+    """Sums of both shifted matrices and of their products, off the diagonal, within classes."""
+    return reduce_pairs(Tile(functools.partial(_sums, dependence)), rows, placement)[0].scalars
+
+
+def _row_sums_forward(
+    dependence: Dependence, placement: Placement, moving: Tree, rows: Tree
+) -> tuple[dict[str, Array], Tree]:
+    # Images need no gradient, and theirs would cost more than all the rest.
+    wanted = jax.tree.map(lambda leaf: leaf.value if leaf.perturbed else None, moving)
+    rows = custom_vjp_primal_tree_values(rows)
+    tile = Tile(functools.partial(_sums, dependence))
+    totals, kept = reduce_pairs(tile, rows, placement, keep=True)
+    return totals.scalars, (wanted, rows, kept)
+
+
+def _row_sums_backward(
+    dependence: Dependence, placement: Placement, residuals: Tree, cotangent: Tree
+) -> tuple[dict[str, _Moving], None]:
+    wanted, rows, kept = residuals
+    wanted, cotangent = differentiable_once((wanted, cotangent))
+    rows = rows._replace(vectors={**rows.vectors, "pull": cotangent})
+    moves = [d for d in dependence.inputs if wanted[d.name].centred is not None]
+    tile = Tile(
+        functools.partial(_slopes, dependence, jax.tree.map(lambda _: True, wanted)),
+        symmetric=all(distances.form != "coordinates" for distances in moves),
+    )
+    totals = reduce_pairs(tile, rows, placement, kept=kept)[0]
+    gradients = {}
+    for distances in dependence.inputs:
+        name, centred = distances.name, wanted[distances.name].centred
+        gradients[name] = _Moving(
+            None if centred is None else distances.gradient(totals, centred),  # type: ignore[arg-type]
+            totals.scalars.get(f"rate {name}"),
+        )
+    return gradients, None
+
+
+_row_sums.defvjp(_row_sums_forward, _row_sums_backward, symbolic_zeros=True)
+
+
+class _Entries(NamedTuple):
+    """A kernel's values, and their derivatives by half the squared distance and by the rate."""
+
+    value: Array
+    slope: Array
+    rate_slope: Array | None
+
+
+def _kernel(dependence: Dependence, squared: Array, tied: Array | None, own: Tree) -> _Entries:
+    if dependence.kernel == "distance":
+        inverse = lax.rsqrt(squared)
+        if tied is not None:
+            inverse = jnp.where(tied, 0, inverse)  # The subgradient 0 for equal rows.
+        return _Entries(squared * inverse, inverse, None)
+    if tied is not None:
+        squared = jnp.where(tied, 0, squared)
+    t = own["rate"] * squared
+    value = exponential = jnp.exp(-t)
+    if "flat" in own:
+        # Under a huge bandwidth all values round to 1. Centring cannot tell them from these.
+        value = jnp.where(own["flat"] != 0, t * (t * (t * (t / 24 - 1 / 6) + 0.5) - 1), value)
+    return _Entries(value, -2 * own["rate"] * exponential, -squared * exponential)
+
+
+def _tile(dependence: Dependence, products: Tree, anchor: Tree, other: Tree) -> dict[str, _Entries]:
+    entries = {}
+    for distances in dependence.inputs:
+        mine, theirs = anchor[distances.name], other[distances.name]
+        squared, tied = distances.squared(products, mine, theirs, mine["shift"].dtype)
+        raw = _kernel(dependence, squared, tied, mine)
+        entries[distances.name] = raw._replace(value=raw.value - mine["shift"] - theirs["shift"])
+    return entries
+
+
+def _sums(dependence: Dependence, products: Tree, anchor: Tree, other: Tree, paired: Tree) -> Terms:
+    paired = both(paired, same_label(anchor["class"], other["class"]))
+    entries = _tile(dependence, products, anchor, other)
+    sums = {name: only(paired, entry.value) for name, entry in entries.items()}
+    return Terms(sums | {key: sums[key[0]] * sums[key[1]] for key in dependence.products}, {})
+
+
+def _slopes(
+    dependence: Dependence, wanted: Tree, products: Tree, anchor: Tree, other: Tree, paired: Tree
+) -> Terms:
+    paired = both(paired, same_label(anchor["class"], other["class"]))
+    entries = _tile(dependence, products, anchor, other)
+    pull = anchor["pull"]
+    terms = Terms({}, {})
+    for distances, opposite in zip(dependence.inputs, "yx", strict=True):
+        name, entry = distances.name, entries[distances.name]
+        # An entry counts for both of its rows. They share a class, and so a pull on the products.
+        weight = pull[name] + other["pull"][name] + 2 * pull["xy"] * entries[opposite].value
+        if dependence.normalized:
+            weight += 4 * pull[2 * name] * entry.value
+        if wanted[name].centred:
+            slopes = only(paired, weight * entry.slope)
+            scalars, weighted = distances.gradient_terms(slopes, anchor[name], other[name])
+            terms.scalars.update(scalars)
+            terms.weighted.update(weighted)
+        if wanted[name].rate:
+            terms.scalars[f"rate {name}"] = only(paired, 0.5 * weight * entry.rate_slope)
+    return terms

@@ -1,0 +1,139 @@
+"""Squared distances between rows, in the form that is fastest and loses fewest digits."""
+
+import dataclasses
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpriv.kernels.classes import Classes
+from jaxpriv.kernels.tile import Terms, Tree, power_of_two_near
+
+MOST_COORDINATES = 4  # Up to here differences are cheaper than a matrix product, and exact.
+FEWEST_BYTES = 257  # Narrower rows of bytes are exact in floats too.
+BYTES_PER_SUM = 65_536  # 255² times this still fits uint32.
+
+
+class Points(NamedTuple):
+    """One input, ready for its distances to be taken.
+
+    Attributes:
+        centred: The rows less their class's centre, over `unit`. Gradients flow through this.
+        unit: The scalar that the rows were divided by.
+        spread: Each row's squared distance from its class's mean, in those units.
+        matrices: Its part of `Rows.matrices`.
+        vectors: Its part of `Rows.vectors`.
+    """
+
+    centred: Array
+    unit: Array
+    spread: Array
+    matrices: dict[str, Array]
+    vectors: Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Distances:
+    """How the squared distances of one `(n, width)` input are computed."""
+
+    name: str
+    width: int
+    form: Literal["coordinates", "bytes", "bfloat16", "floats"]
+
+    @classmethod
+    def of(cls, name: str, width: int, dtype: Any, sum_dtype: Any) -> "Distances":
+        if width <= MOST_COORDINATES:
+            return cls(name, width, "coordinates")
+        if dtype in (jnp.uint8, jnp.int8, jnp.bool_):
+            return cls(name, width, "bytes" if width >= FEWEST_BYTES else "floats")
+        narrow = dtype == jnp.bfloat16 and sum_dtype == jnp.float32
+        return cls(name, width, "bfloat16" if narrow else "floats")
+
+    def prepare(self, rows: Array, classes: Classes, dtype: Any) -> Points:
+        if self.form == "bytes":
+            return self._prepare_bytes(rows, classes, dtype)
+        values = classes.live(rows.astype(dtype))
+        centred, reach = self._centre(values, classes)
+        unit = power_of_two_near(reach)
+        centred /= unit
+        fixed = lax.stop_gradient(centred)
+        norms = jnp.sum(fixed**2, axis=1)
+        if self.form == "coordinates":
+            return Points(centred, unit, norms, {}, {"coordinates": list(fixed.T)})
+        spread = norms
+        if self.form == "bfloat16":
+            spread = jnp.sum(classes.live(fixed - classes.mean(fixed)) ** 2, axis=1)
+            fixed = fixed.astype(jnp.bfloat16)
+        return Points(centred, unit, spread, {self.name: fixed}, {"norms": norms})
+
+    def _centre(self, values: Array, classes: Classes) -> tuple[Array, Array]:
+        """Moves each class to the origin, where `|a|² + |b|² - 2ab` does not cancel.
+
+        Also returns the largest magnitude that is left, anywhere in the batch.
+        """
+        high, low = classes.max(values), -classes.max(-values)
+        centre = classes.mean(lax.stop_gradient(values))
+        if classes.labels is not None and classes.axis_name is not None:
+            centre = classes.max(centre)  # Each device added the class up in another order.
+        centre = jnp.clip(centre, low, high)  # A constant column becomes exactly 0.
+        if self.form == "bfloat16":
+            # Within a factor of two a difference is exact, and further out none is needed.
+            centre = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=7)
+            exact = (jnp.minimum(centre / 2, centre * 2) <= low) & (
+                high <= jnp.maximum(centre / 2, centre * 2)
+            )
+            centre = jnp.where(exact, centre, 0)
+        reach = jnp.where(high < low, 0, jnp.maximum(high - centre, centre - low))
+        everywhere = Classes(None, None, classes.axis_name)
+        return classes.live(values - centre), everywhere.max(reach.reshape(-1, 1)).reshape(())
+
+    def _prepare_bytes(self, rows: Array, classes: Classes, dtype: Any) -> Points:
+        signed = (rows ^ 128 if rows.dtype == jnp.uint8 else rows).astype(jnp.int8)
+        matrices = {
+            f"{self.name}{start}": signed[:, start : start + BYTES_PER_SUM]
+            for start in range(0, self.width, BYTES_PER_SUM)
+        }
+        norms = {
+            name: jnp.sum(part.astype(jnp.int32) ** 2, axis=1, dtype=jnp.int32)
+            for name, part in matrices.items()
+        }
+        values = signed.astype(dtype)
+        centred = classes.live(values - classes.mean(values))
+        spread = jnp.sum(centred**2, axis=1)
+        return Points(centred, jnp.ones((), dtype), spread, matrices, {"norms": norms})
+
+    def squared(self, products: Tree, anchor: Tree, other: Tree, dtype: Any) -> tuple[Array, Array]:
+        """One tile of squared distances, and which of them are 0 for all that can be told."""
+        if self.form == "coordinates":
+            pairs = zip(anchor["coordinates"], other["coordinates"], strict=True)
+            first, *rest = ((a - b) * (a - b) for a, b in pairs)
+            squared = sum(rest, first)
+            return squared, squared == 0
+        if self.form == "bytes":
+            first, *rest = (
+                (norms + other["norms"][name] - 2 * products[name]).astype(jnp.uint32).astype(dtype)
+                for name, norms in anchor["norms"].items()
+            )
+            squared = sum(rest, first)
+            return squared, squared == 0
+        norms = anchor["norms"] + other["norms"]
+        squared = norms - 2 * products[self.name]
+        rounding = float(jnp.finfo(dtype).eps) * (12 + math.sqrt(self.width))
+        return squared, squared <= rounding * norms
+
+    def gradient_terms(self, slopes: Array, anchor: Tree, other: Tree) -> Terms:
+        """A tile's part of `Σ_j slope_ij (x_i - x_j)`."""
+        if self.form == "coordinates":
+            pairs = enumerate(zip(anchor["coordinates"], other["coordinates"], strict=True))
+            return Terms({f"{self.name}{k}": slopes * (a - b) for k, (a, b) in pairs}, {})
+        if self.form == "bfloat16":
+            # Both halves of the difference have to see the same rounded slopes.
+            slopes = slopes.astype(jnp.bfloat16).astype(slopes.dtype)
+        return Terms({self.name: slopes}, {self.name: slopes})
+
+    def gradient(self, totals: Terms, centred: Array) -> Array:
+        """`Σ_j slope_ij (x_i - x_j)`, from the totals of `gradient_terms`."""
+        if self.form == "coordinates":
+            return jnp.stack([totals.scalars[f"{self.name}{k}"] for k in range(self.width)], 1)
+        return totals.scalars[self.name][:, None] * centred - totals.weighted[self.name]

@@ -1,0 +1,51 @@
+"""How the hand-written gradient passes join JAX's differentiation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxpriv.kernels import ring
+from jaxpriv.kernels.tile import Tree
+
+
+def sum_of_shares(share: Callable[[Tree], Array], inputs: Tree, axis_name: ring.AxisName) -> Array:
+    """Adds up each device's scalar `share(inputs)`, differentiably in either mode.
+
+    The kernels have reverse rules only. A scalar's forward derivative is its gradient's inner
+    product with the tangent, and JAX transposes that back into the gradient.
+    """
+    leaves, structure = jax.tree.flatten(inputs)
+
+    @jax.custom_jvp
+    def total(*leaves: Array) -> Array:
+        return ring.sum_over(share(structure.unflatten(leaves)), axis_name)
+
+    @functools.partial(total.defjvp, symbolic_zeros=True)
+    def total_jvp(leaves: Any, tangents: Any) -> tuple[Array, Array]:
+        moving = {k: t for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        leaves = differentiable_once(leaves)
+
+        def share_of(moved: dict[int, Array]) -> Array:
+            return share(structure.unflatten([moved.get(k, x) for k, x in enumerate(leaves)]))
+
+        value, gradients = jax.value_and_grad(share_of)({k: leaves[k] for k in moving})
+        slope = sum((jnp.sum(gradients[k] * t) for k, t in moving.items()), jnp.zeros_like(value))
+        return ring.sum_over(value, axis_name), ring.sum_over(slope, axis_name)
+
+    return total(*leaves)
+
+
+@jax.custom_jvp
+def differentiable_once(tree: Tree) -> Tree:
+    """Marks the inputs of a gradient pass, whose own derivative would come out wrong."""
+    return tree
+
+
+@differentiable_once.defjvp
+def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise NotImplementedError("jaxpriv's losses have first derivatives only")

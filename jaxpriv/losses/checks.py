@@ -1,0 +1,69 @@
+"""Turns the losses' arguments into arrays, or says what is wrong with them."""
+
+import math
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxpriv.kernels.backends import Backend, Placement
+from jaxpriv.kernels.ring import AxisName
+
+
+def as_array(values: Any) -> Any:
+    """Leaves host data on the host, where `jit` takes it from faster than `jnp.asarray` does."""
+    if isinstance(values, jax.Array | np.ndarray):
+        return values
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return jnp.asarray(values) if traced else np.asarray(values)
+
+
+def real_rows(name: str, values: ArrayLike) -> Any:
+    array = as_array(values)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"{name} needs at least one row and one column, got shape {array.shape}")
+    return array
+
+
+def labels(name: str, values: ArrayLike, rows: int) -> Any:
+    array = as_array(values)
+    if array.shape != (rows,):
+        raise ValueError(f"{name} must have shape ({rows},), one per row, got {array.shape}")
+    if array.dtype.kind not in "iub":
+        raise ValueError(f"{name} must be integers, got {array.dtype}")
+    if isinstance(array, np.ndarray) and np.any(array != array.astype(np.int32)):
+        # JAX would cut these to 32 bits, and merge classes.
+        return np.unique(array, return_inverse=True)[1].astype(np.int32)
+    return array.astype(np.int32) if array.dtype == bool else array
+
+
+def mask(where: ArrayLike | None, rows: int) -> Any:
+    if where is None:
+        return None
+    array = as_array(where)
+    if array.shape != (rows,) or array.dtype != bool:
+        raise ValueError(
+            f"where must be boolean with shape ({rows},), got {array.dtype} {array.shape}"
+        )
+    return array
+
+
+def positive_scalar(name: str, value: Any) -> Any:
+    """A float if `value` is concrete, and else the tracer."""
+    if np.ndim(value) != 0:
+        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if value is None or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)
+
+
+def placement(backend: Backend, axis_name: AxisName) -> Placement:
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be 'auto', 'xla' or 'pallas', got {backend!r}")
+    return Placement(backend, axis_name)
