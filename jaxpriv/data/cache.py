@@ -11,6 +11,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
@@ -51,14 +52,16 @@ class _State:
 
 def cache_folder() -> Path:
     """``$JAXPRIV_CACHE``, or jaxpriv's folder in the user's cache directory."""
-    return Path(os.environ.get("JAXPRIV_CACHE") or platformdirs.user_cache_path("jaxpriv"))
+    folder = os.environ.get("JAXPRIV_CACHE") or platformdirs.user_cache_path("jaxpriv")
+    return Path(folder).expanduser()
 
 
-def _digest(parts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
+def digest(parts: Iterable[object]) -> str:
+    """A name for a cache entry that depends on every part."""
+    hashed = hashlib.sha256()
     for part in parts:
-        digest.update(ascii(part).encode())
-    return digest.hexdigest()[:24]
+        hashed.update(ascii(part).encode())
+    return hashed.hexdigest()[:24]
 
 
 def decode_cached(
@@ -69,9 +72,9 @@ def decode_cached(
     progress: Progress | None = None,
 ) -> Decoded:
     """Decodes the images that the cache lacks, and maps them all. Every bad file is reported."""
-    folder = cache_folder().expanduser() / "images" / _digest([images.origin, preparation])
+    folder = cache_folder() / "images" / digest([images.origin, preparation])
     stamps = (key is not None and images.stamp(key) for key in images.keys)
-    key = _digest([_VERSION, PIL.__version__, _digest(images.names), _digest(stamps)])
+    key = digest([_VERSION, PIL.__version__, digest(images.names), digest(stamps)])
     path = folder / f"{key}.pixels"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # These are the user's images.
@@ -98,19 +101,26 @@ def _fill(
     state = _read_state(path, row_bytes)
     if state.done == len(images):
         return state
-    with path.open("r+b") as file:
+
+    def append(before: _State, rows: range, pixels: np.ndarray, bad: dict[int, str]) -> _State:
+        file.write(pixels.data)
+        file.flush()
+        os.fsync(file.fileno())
+        after = _State(rows.stop, zlib.crc32(pixels.data, before.checksum), before.bad | bad)
+        draft = path.with_name("draft")
+        draft.write_text(json.dumps(vars(after)))
+        draft.replace(path.with_suffix(".json"))
+        return after
+
+    # One block goes to the disk while the next is decoded.
+    with path.open("r+b") as file, ThreadPoolExecutor(1) as writer:
         file.seek(file.truncate(state.good * row_bytes))
+        written = writer.submit(lambda: state)
         for rows, pixels, bad in decode_blocks(images, preparation, state.done):
-            file.write(pixels.data)
-            file.flush()
-            os.fsync(file.fileno())
-            state = _State(rows.stop, zlib.crc32(pixels.data, state.checksum), state.bad | bad)
-            draft = path.with_name("draft")
-            draft.write_text(json.dumps(vars(state)))
-            draft.replace(path.with_suffix(".json"))
+            written = writer.submit(append, written.result(), rows, pixels, bad)
             if progress is not None:
-                progress("Decoding images", state.done, len(images))
-    return state
+                progress("Decoding images", rows.stop, len(images))
+        return written.result()
 
 
 def _read_state(path: Path, row_bytes: int) -> _State:

@@ -40,9 +40,10 @@ def complete(table: Table, file: File) -> Table:
     return table
 
 
-def identity_column(table: Table) -> str | None:
-    """The column of CelebA's identities, if the table has it."""
-    return _IDENTITY if _IDENTITY in table.header else None
+def people_column(table: Table, group: str | None) -> str | None:
+    """The column that was asked for or else, if the table has them, CelebA's identities."""
+    unnamed = group is None or (group.lower() == "identity" and table.find(group) is None)
+    return _IDENTITY if unnamed and _IDENTITY in table.header else group
 
 
 def images_within(folder: Path) -> Path:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxpriv.data.numbers import AMBIGUITY, NumberReader, is_number
 from jaxpriv.data.tables import Table, fold
 from jaxpriv.errors import JaxprivError
 
@@ -17,8 +18,6 @@ _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#value!", "#re
 # Among words these may be classes; among numbers they cannot be.
 _EMPTY_AMONG_NUMBERS = {"none", "-", "--", "–", "—", "?", "."}
 _TRUTH = {"true", "false", "yes", "no"}
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +35,10 @@ def _distinct(cells: np.ndarray) -> tuple[list[str], np.ndarray]:
     return list(seen), inverse
 
 
-def _plain_number(text: str) -> str:
-    return text.removeprefix("'").replace("−", "-").replace(",", ".")
-
-
-def _is_number(key: str) -> bool:
-    return bool(_NUMBER.fullmatch(_plain_number(key)))
-
-
 def _keys(texts: Sequence[str]) -> list[str]:
     """Each spelling in its plain form, and "" for the ways of writing "no value"."""
     keys = [fold(text) for text in texts]
-    words = {key for key in keys if key not in _EMPTY and not _is_number(key)}
+    words = {key for key in keys if key not in _EMPTY and not is_number(key)}
     if words <= _EMPTY_AMONG_NUMBERS | _TRUTH:
         empty = _EMPTY | _EMPTY_AMONG_NUMBERS
     elif all(len(word) == 2 for word in words):
@@ -83,7 +74,7 @@ def read_column(table: Table, request: str) -> Column:
         return JaxprivError(f"{place}: {name!r} is {texts[index]!r}, {problem}")
 
     filled = [index for index, key in enumerate(keys) if key]
-    words = [index for index in filled if not _is_number(keys[index])]
+    words = [index for index in filled if not is_number(keys[index])]
     if not filled:
         raise JaxprivError(f"{table.source}: the column {name!r} is empty.")
     if words and bins:
@@ -98,10 +89,10 @@ def read_column(table: Table, request: str) -> Column:
             raise fault(odd, "unlike the rest of the column. Write all its labels in one way.")
         column = _word_classes(texts, keys, inverse)
     else:
-        commas = [index for index in filled if "," in keys[index]]
-        if commas and all(_THOUSANDS.fullmatch(keys[index]) for index in commas):
-            raise fault(commas[0], "where the comma could mark thousands or decimals. Remove it.")
-        numbers = np.array([float(_plain_number(key or "nan")) for key in keys])
+        reader = NumberReader()
+        numbers = np.array([reader.read(key, index) for index, key in enumerate(keys)], float)
+        if doubt := reader.ambiguous():
+            raise fault(doubt[0], AMBIGUITY)
         if bins:
             return _binned(numbers[inverse], bins, request)
         levels = np.unique(numbers[filled])
@@ -150,8 +141,8 @@ def _binned(values: np.ndarray, bins: str, request: str) -> Column:
     if count and int(count[1]) > 1:
         shares = np.linspace(0, 1, int(count[1]) + 1)[1:-1]
         edges = np.unique(np.nanquantile(values, shares, method="higher"))
-    elif all(_is_number(edge.strip()) for edge in bins.split(",")):
-        edges = np.unique([float(_plain_number(edge)) for edge in bins.split(",")])
+    elif all(is_number(edge) for edge in bins.split(",")):
+        edges = np.unique(np.array([*map(NumberReader().read, bins.split(","))], float))
     else:
         raise JaxprivError(f"{request!r}: write bins as in 'age:4bins' or 'age:18,40,65'.")
     marks = list(map(_spell, edges))

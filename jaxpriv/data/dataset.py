@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxpriv.data import sources
+from jaxpriv.data import sources, tfds_files
 from jaxpriv.data.cache import Decoded, decode_cached
 from jaxpriv.data.columns import Column
 from jaxpriv.data.images import Progress
 from jaxpriv.data.labels import Labels, select_labels
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.data.splits import split_rows
+from jaxpriv.data.tfds_source import tfds_source
 from jaxpriv.errors import JaxprivError
 
 
@@ -50,10 +51,19 @@ def open_source(
     progress: Progress | None = None,
 ) -> sources.Source:
     """Lists the images and reads the labels. A local path wins over a name."""
-    path = Path(data or "").expanduser()
-    return (
-        sources.digits() if data in (None, "digits") else sources.local_source(path, labels, wanted)
-    )
+    name = "digits" if data is None else str(data)
+    path = Path(name).expanduser()
+    url = tfds_files.as_url(name)
+    local = data is not None and url is None and path.exists()
+    folder = tfds_files.prepared_folder(path) if local and path.is_dir() else None
+    if local and folder is None:
+        return sources.local_source(path, labels, wanted)
+    if labels is not None:
+        raise JaxprivError(f"--labels describes a folder or zip of images, and {name} is not one.")
+    if folder is None and name == "digits":
+        return sources.digits()
+    folder = folder or (tfds_files.mirror(url, progress) if url else tfds_files.named_folder(name))
+    return tfds_source(folder, progress)
 
 
 def load_dataset(

@@ -1,7 +1,6 @@
 """Feature files: one row of numbers per image. Nothing is ever unpickled."""
 
 import itertools
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv.data.names import is_image_name
+from jaxpriv.data.numbers import AMBIGUITY, NumberReader, is_number
 from jaxpriv.data.rows import Row, read_rows, refuse_web_page
 from jaxpriv.errors import JaxprivError
 
@@ -110,65 +110,40 @@ def _is_key(title: str, cell: str) -> bool:
     return title.strip().lower() in _KEY_TITLES or is_image_name(cell.strip())
 
 
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell.strip().removeprefix("'").replace("−", "-").replace(",", "."))
-    except ValueError:
-        return None
-
-
 def _table(path: Path) -> np.ndarray:
     rows = read_rows(path)
     top = list(itertools.islice(rows, 50))
     start, header = _first_data_row(path, top)
-    line, first = top[start]
-    width = max(index for index, cell in enumerate([*first]) if cell.strip()) + 1
-    if header is not None:
-        titled = max(index for index, cell in enumerate(header) if cell.strip()) + 1
-        # R leaves out the title of the row names.
-        header, width = ([""] + header, width) if titled == width - 1 else (header, titled)
-        if titled < width - 1 or any(map(str.strip, first[width:])):
-            raise JaxprivError(f"{path}, line {line} has more values than the header has titles.")
-    cells = first + [""] * width
-    keep = [i for i in range(width) if not _is_key(header[i] if header else "feature", cells[i])]
-    if header is None:  # A margin of empty columns.
-        keep = list(itertools.dropwhile(lambda i: not cells[i].strip(), keep))
-    features, commas = [], _Commas()
+    sample = [cells for _, cells in top[start:]]
+    used = {i for cells in sample for i, cell in enumerate(cells) if cell.strip()}
+    if header is None:
+        # Empty columns at either side are a margin.
+        left, width = min(used), max(used) + 1
+        header = ["feature"] * width
+    else:
+        left, width = 0, max(i for i, title in enumerate(header) if title.strip()) + 1
+        if all("".join(cells[width:]).strip() for cells in sample):
+            header, width = ["", *header], width + 1  # R gives the row names no title.
+    first = sample[0] + [""] * width
+    keep = [i for i in range(left, width) if not _is_key(header[i], first[i])]
+    features, reader = [], NumberReader()
     for line, row in itertools.chain(top[start:], rows):
-        if len(row) < width or any(map(str.strip, row[width:])):
-            raise JaxprivError(f"{path}, line {line} has {len(row)} values, not {width}.")
+        if len(row) < width or "".join(row[:left] + row[width:]).strip():
+            raise JaxprivError(f"{path}, line {line} has {len(row)} values, not {width - left}.")
         values = [row[index] for index in keep]
         try:
             features.append(np.array(values, np.float64))
         except ValueError:
-            numbers = list(map(_number, values))
+            numbers = [reader.read(value, line) for value in values]
             if None in numbers:
                 index = keep[numbers.index(None)]
                 raise JaxprivError(
                     f"{path}, line {line}, column {index + 1} is {row[index]!r}, not a number."
                 ) from None
-            commas.see(line, values)
             features.append(np.array(numbers))
-    if commas.doubtful and not commas.decimal:
-        raise JaxprivError(
-            f"{path}, line {commas.doubtful}: a comma could mark thousands or decimals. "
-            "Save the numbers with a decimal point and no separator of thousands."
-        )
+    if doubt := reader.ambiguous():
+        raise JaxprivError(f"{path}, line {doubt[0]} has {doubt[1]!r}, {AMBIGUITY}")
     return np.stack(features)
-
-
-class _Commas:
-    """Whether a file's commas mark decimals. 1,234 alone does not say; 0,5 does."""
-
-    doubtful = 0
-    decimal = False
-
-    def see(self, line: int, values: list[str]) -> None:
-        for value in () if self.decimal else values:
-            if re.fullmatch(r"\W*[1-9]\d{0,2},\d{3}\s*", value):
-                self.doubtful = self.doubtful or line
-            elif "," in value:
-                self.decimal = True
 
 
 def _first_data_row(path: Path, top: list[Row]) -> tuple[int, list[str] | None]:
@@ -177,12 +152,15 @@ def _first_data_row(path: Path, top: list[Row]) -> tuple[int, list[str] | None]:
     widest = max(map(len, filled), default=0)
     header = None
     for index, cells in enumerate(filled):
-        if len(cells) < widest / 2 or (len(cells) == 1 < widest and _number(cells[0]) is None):
+        numbers = sum(is_number(cell) or cell.lower() in ("nan", "inf", "-inf") for cell in cells)
+        if not numbers and len(cells) == 1 < widest - 1:
             continue  # A title.
-        numbers = sum(_number(cell) is not None for cell in cells)
-        # pandas titles columns 0, 1, 2 and so on.
-        counts = len(cells) > 1 and cells[-numbers:] == list(map(str, range(numbers)))
-        if numbers >= len(cells) / 2 and not (counts and header is None):
+        # pandas titles its columns 0, 1, 2 and so on. Few whole numbers might do that by chance.
+        counts = header is None and cells[-numbers:] == list(map(str, range(numbers)))
+        fractions = any(not cell.isdecimal() for row in filled[index + 1 :] for cell in row[-1:])
+        is_header = counts and (numbers > 7 or (len(top[index][1]) > 1 and fractions))
+        is_title = not is_number(cells[0]) and not is_image_name(cells[0]) and len(cells) < widest
+        if numbers >= len(cells) / 2 and not is_header and not is_title:
             return index, header
-        header = top[index][1]
+        header = top[index][1] if is_header or len(cells) >= widest - 1 else None
     raise JaxprivError(f"{path} has no rows of numbers.")

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,15 +12,17 @@ import numpy as np
 
 from jaxpriv.data import celeba
 from jaxpriv.data.names import is_hidden, is_image_name, match_names
-from jaxpriv.data.preparation import MAX_FILE_BYTES, Preparation, Stored, prepare_image
+from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepare_image
 from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.errors import JaxprivError
 
 Progress = Callable[[str, int, int], None]
 
 _BLOCK_BYTES = 2**26
-# Starting processes pays only for many images. Threads share the parsing of headers.
-_PROCESSES_FROM = 5000
+# Threads take turns at the Python around each decoder call, which holds back more than a few cores.
+# Processes do not, but starting them pays only for many images.
+_THREADS_UP_TO = 4
+_PROCESSES_FROM = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,8 +147,7 @@ def _members(path: Path) -> ImageSet:
     )
 
     def fetch(member: zipfile.ZipInfo) -> bytes:
-        if member.file_size > MAX_FILE_BYTES:
-            raise OSError(f"more than {MAX_FILE_BYTES:,} bytes")
+        check_file_size(member.file_size)
         return archive.read(member)
 
     # The archive's size and time make a repaired download count as changed.
@@ -173,7 +173,7 @@ def decode_blocks(
     def fetch(row: int) -> Stored | str:
         try:
             return "missing" if images.keys[row] is None else images.fetch(images.keys[row])
-        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        except Exception as error:  # Archives and records raise many kinds of error on damage.
             return str(error)
 
     def tasks(rows: range) -> Iterator[Any]:
@@ -188,7 +188,8 @@ def decode_blocks(
     block = int(np.clip(_BLOCK_BYTES // np.prod(preparation.shape), 1, 4096))
     workers = min(joblib.cpu_count(), 32)
     chunk_rows = int(np.clip(min(block, len(images)) // (8 * workers), 1, 64))
-    backend = "loky" if len(images) - start >= _PROCESSES_FROM else "threading"
+    many = workers > _THREADS_UP_TO and len(images) - start >= _PROCESSES_FROM
+    backend = "loky" if many else "threading"
     with joblib.Parallel(workers, backend=backend, batch_size=1, max_nbytes=None) as parallel:
         for first in range(start, len(images), block):
             rows = range(first, min(first + block, len(images)))

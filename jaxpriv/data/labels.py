@@ -44,7 +44,7 @@ class Labels:
 def select_labels(table: Table, columns: Sequence[str], group: str | None) -> Labels:
     """Reads the columns as classes, and leaves out and counts the rows where one is empty."""
     found = {name: read_column(table, name) for name in columns}
-    group = group or celeba.identity_column(table)
+    group = celeba.people_column(table, group)
     groups = None if group is None else read_people(table, group)
     codes = [(name, column.codes) for name, column in found.items()]
     keep, notes = np.ones(len(table), bool), []

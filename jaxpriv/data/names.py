@@ -1,6 +1,7 @@
 """File names: which are images, and which name in one list means which in another."""
 
 import functools
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -47,6 +48,10 @@ def match_names(wanted: Sequence[str], available: Sequence[str]) -> np.ndarray:
     image suffix and a number's leading zeros may differ, as long as only one name fits.
     """
     exact = {name: index for index, name in enumerate(available)}
+    # The usual difference is a folder around them all, and that needs no search.
+    folder = os.path.commonprefix([name[: name.rfind("/") + 1] for name in available])
+    folder = folder[: folder.rfind("/") + 1]
+    exact = {name.removeprefix(folder): index for name, index in exact.items()} | exact
     found = np.array([exact.get(name, -1) for name in wanted], dtype=np.int64)
     for keep_suffix in (True, False):
         if (found >= 0).all():

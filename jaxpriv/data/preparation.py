@@ -52,28 +52,67 @@ class Preparation:
 def prepare_image(stored: Stored, preparation: Preparation) -> np.ndarray | str:
     """The image as uint8 of ``preparation.shape``, or the reason that it cannot be read."""
     try:
-        with _open(stored) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            # A JPEG decodes at 1/2, 1/4 or 1/8 scale for less, where that is still large enough.
-            image.draft(None, (preparation.size, preparation.size))
-            ImageOps.exif_transpose(image, in_place=True)
-            plain = _eight_bits(image, "L" if preparation.channels == 1 else "RGB")
-            square = ImageOps.fit(plain, preparation.shape[:2], Image.Resampling.BILINEAR)
-            return np.frombuffer(square.tobytes(), np.uint8).reshape(preparation.shape)
+        if isinstance(stored, Path):
+            check_file_size(stored.stat().st_size)
+            stored = stored.read_bytes()
+        image = _plain_jpeg(stored, preparation) or _any_image(stored, preparation)
+        square = ImageOps.fit(image, preparation.shape[:2], Image.Resampling.BILINEAR)
+        pixels = square.tobytes("raw", "L" if preparation.channels == 1 else "RGB")
+        return np.frombuffer(pixels, np.uint8).reshape(preparation.shape)
     except Image.DecompressionBombError:
         return f"more than {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
-        return _what_else(stored)
+        return _what_else(stored[:132] if isinstance(stored, bytes) else b"")
     except Exception as error:  # Pillow's decoders raise many kinds of error on damaged files.
         return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _open(stored: Stored) -> Image.Image:
+def check_file_size(size: int) -> None:
+    """Refuses a file that is too large to be read into memory."""
+    if size > MAX_FILE_BYTES:
+        raise OSError(f"more than {MAX_FILE_BYTES:,} bytes")
+
+
+def _any_image(stored: bytes | np.ndarray, preparation: Preparation) -> Image.Image:
+    image = as_image(stored)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    # A JPEG decodes at 1/2, 1/4 or 1/8 scale for less, where that is still large enough.
+    image.draft(None, (preparation.size, preparation.size))
+    ImageOps.exif_transpose(image, in_place=True)
+    return _eight_bits(image, "L" if preparation.channels == 1 else "RGB")
+
+
+def _plain_jpeg(stored: bytes | np.ndarray, preparation: Preparation) -> Image.Image | None:
+    """What ``_any_image`` gives for a small, sound colour JPEG with no rotation tag, else None.
+
+    For such a file, Pillow's parsing in Python is a third of the work, and holds the GIL.
+    """
+    if preparation.channels == 1 or not isinstance(stored, bytes) or len(stored) > 2**18:
+        return None
+    if not stored.startswith(b"\xff\xd8") or b"\xff\xe1" in stored:  # EXIF and XMP's marker.
+        return None
+    import simplejpeg
+
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(stored)
+        if colours != "YCbCr" or not 64 <= min(height, width) <= max(height, width) <= 4096:
+            return None
+        scale = next(
+            s for s in (8, 4, 2, 1) if s == 1 or min(height, width) >= s * preparation.size
+        )
+        least = {"min_height": -(-height // scale), "min_width": -(-width // scale)}
+        pixels = simplejpeg.decode_jpeg(stored, "RGBX", **least)
+    except ValueError:
+        return None
+    return Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
+
+
+def as_image(stored: bytes | np.ndarray) -> Image.Image:
+    """The image as Pillow opens it, not yet decoded."""
     if isinstance(stored, np.ndarray):
         return Image.fromarray(stored[..., 0] if stored.shape[2:] == (1,) else stored)
-    file = io.BytesIO(stored) if isinstance(stored, bytes) else stored
-    return Image.open(file, formats=image_formats())
+    return Image.open(io.BytesIO(stored), formats=image_formats())
 
 
 def _eight_bits(image: Image.Image, mode: str) -> Image.Image:
@@ -95,9 +134,7 @@ def _eight_bits(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _what_else(stored: Stored) -> str:
-    with stored.open("rb") if isinstance(stored, Path) else io.BytesIO(stored) as stream:
-        start = stream.read(132)
+def _what_else(start: bytes) -> str:
     if start[128:] == b"DICM":
         return "DICOM is not supported: export it as PNG"
     if start[4:11] in (b"ftyphei", b"ftypmif"):

@@ -135,9 +135,9 @@ def _workbook_rows(file: File, content: bytes) -> Iterator[Row]:
         sheet.reset_dimensions()  # Some writers store a wrong extent, which would hide rows.
         top = sheet.iter_rows(max_row=200, values_only=True)
         filled = [count for row in top if (count := sum(cell is not None for cell in row))]
-        if sheet.sheet_state == "visible" and len(filled) > 1:
-            tables.append((sheet, max(filled) > 1))
-    # Beside a sheet of several columns, a sheet of one column is a cover or notes.
+        if sheet.sheet_state == "visible" and filled:
+            tables.append((sheet, len(filled) > 1 and max(filled) > 1))
+    # Beside a sheet of several rows and columns, a lesser one is a cover or notes.
     sheets = [sheet for sheet, wide in tables if wide] or [sheet for sheet, _ in tables]
     if len(sheets) > 1:
         titles = ", ".join(repr(sheet.title) for sheet in sheets)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpriv.data import celeba
 from jaxpriv.data.images import ImageSet, list_images, open_zip
-from jaxpriv.data.rows import File, refuse_web_page
+from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.data.splits import SPLIT_WORDS
 from jaxpriv.data.tables import Table, read_table
 from jaxpriv.errors import JaxprivError
@@ -46,14 +46,16 @@ def local_source(path: Path, labels: Path | None, wanted: Sequence[str]) -> Sour
     if path.is_file() and path.suffix.lower() != ".zip":
         raise JaxprivError(f"{path} is neither a folder nor a zip of images.")
     root = path if path.is_dir() else zipfile.Path(open_zip(path))
-    file: File | None = labels or celeba.find(root, celeba.ATTRIBUTES)
-    if file is None and path.name in celeba.IMAGES:
+    attributes = celeba.find(root, celeba.ATTRIBUTES)
+    if attributes is None and path.name in celeba.IMAGES:
         download = path.parent.parent if path.parent.name in ("Img", path.name) else path.parent
-        file = celeba.find(download, celeba.ATTRIBUTES)
+        attributes = celeba.find(download, celeba.ATTRIBUTES)
     images = list_images(path)
-    if file is None:
+    if (file := Path(labels) if labels else attributes) is None:
         return _class_folders(images)
-    table = celeba.complete(read_table(file, wanted), file)
+    table = read_table(file, wanted)
+    for beside in filter(None, (file, attributes)):
+        table = celeba.complete(table, beside)
     listed = images.named(table.file_names())
     rows = np.array(sorted(table.without_repeats(listed.names), key=listed.names.__getitem__))
     notes = []

@@ -16,10 +16,14 @@ SPLIT_WORDS = {
 _HELD_OUT_SHARE = 0.15
 
 
+def split_column(table: Table) -> str | None:
+    """The column that states the split: ``split``, or CelebA's ``partition``."""
+    return next((name for name in ("split", "partition") if table.find(name) is not None), None)
+
+
 def stated_split(table: Table) -> np.ndarray | None:
-    """The split that a ``split`` column, or CelebA's ``partition``, gives each row."""
-    name = next((name for name in ("split", "partition") if table.find(name) is not None), None)
-    if name is None:
+    """The split that the table gives each row, if it gives one."""
+    if (name := split_column(table)) is None:
         return None
     cells = table.values(name)
     keys = {cell: fold(cell).removesuffix(".0") for cell in set(cells)}

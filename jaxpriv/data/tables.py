@@ -188,6 +188,9 @@ def _find_header(top: list[list[str]], wanted: Sequence[str]) -> int:
         is_title = filled[index] == 1 and max(filled) > 2
         if not is_title and keys & set(map(_column_key, row)):
             return index
+        # From here on, a wanted name such as "male" would be a label.
+        if any(map(is_image_name, row[:1])) or filled[index] == max(filled) > 2:
+            break
     if top[0][0].isdecimal() and len(top[0]) == 1 and max(filled) > 1:
         return 1
     return next(index for index, count in enumerate(filled) if count > max(filled) / 2)
