@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxpriv.data.rows import File
 from jaxpriv.data.tables import Table, read_table
@@ -31,7 +32,7 @@ def complete(table: Table, file: File) -> Table:
     """Adds the identities and the partition that lie beside CelebA's table of attributes."""
     if file.name not in ATTRIBUTES:
         return table
-    folder = file.parent
+    folder: Any = file.parent  # Of the same kind as the file, which the type stubs do not say.
     root = folder.parent if folder.name == "Anno" else folder
     for column, names in _BESIDE_ATTRIBUTES.items():
         if (path := find(root, names)) is not None and table.find(column) is None:

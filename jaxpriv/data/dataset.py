@@ -59,7 +59,10 @@ def open_source(
     if local and folder is None:
         return sources.local_source(path, labels, wanted)
     if labels is not None:
-        raise JaxprivError(f"--labels describes a folder or zip of images, and {name} is not one.")
+        raise JaxprivError(
+            f"{name} is {'a TFDS dataset' if folder else 'missing'}: "
+            "with --labels, the data must be a folder or zip of images."
+        )
     if folder is None and name == "digits":
         return sources.digits()
     folder = folder or (tfds_files.mirror(url, progress) if url else tfds_files.named_folder(name))

@@ -30,7 +30,7 @@ def read_features(path: str | Path) -> np.ndarray:
         raise JaxprivError(f"{path} is {'a folder, not a file' if path.is_dir() else 'missing'}.")
     if suffix not in FEATURE_SUFFIXES:
         raise JaxprivError(
-            f"{path}: features must be one of {', '.join(FEATURE_SUFFIXES)}. Pickles, which include "
+            f"{path}: features must be one of {', '.join(FEATURE_SUFFIXES)}. Pickles, such as "
             ".pt and .pkl files, can run code and are never opened: use numpy.save."
         )
     readers = {".npy": _numpy, ".npz": _numpy, ".safetensors": _tensors, ".parquet": _parquet}

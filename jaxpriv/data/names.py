@@ -1,7 +1,6 @@
 """File names: which are images, and which name in one list means which in another."""
 
 import functools
-import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -49,8 +48,8 @@ def match_names(wanted: Sequence[str], available: Sequence[str]) -> np.ndarray:
     """
     exact = {name: index for index, name in enumerate(available)}
     # The usual difference is a folder around them all, and that needs no search.
-    folder = os.path.commonprefix([name[: name.rfind("/") + 1] for name in available])
-    folder = folder[: folder.rfind("/") + 1]
+    folders = {name[: name.rfind("/") + 1] for name in available}
+    folder = folders.pop() if len(folders) == 1 else ""
     exact = {name.removeprefix(folder): index for name, index in exact.items()} | exact
     found = np.array([exact.get(name, -1) for name in wanted], dtype=np.int64)
     for keep_suffix in (True, False):
@@ -62,7 +61,7 @@ def match_names(wanted: Sequence[str], available: Sequence[str]) -> np.ndarray:
             whole[keys[0]].append(index)
             for key in keys[1:]:
                 endings[key].append(index)
-        for row in np.flatnonzero(found < 0):
+        for row in np.flatnonzero(found < 0).tolist():
             keys = _endings(wanted[row], keep_suffix)
             fits = whole.get(keys[0]) or endings.get(keys[0])
             fits = fits or next((whole[key] for key in keys if key in whole), [-1])

@@ -73,12 +73,19 @@ def check_file_size(size: int) -> None:
         raise OSError(f"more than {MAX_FILE_BYTES:,} bytes")
 
 
+def _least_side(preparation: Preparation) -> int:
+    """A JPEG decodes for less at 1/2, 1/4 or 1/8 scale, and does so down to this many pixels.
+
+    Its sides are rounded up, which would shift the crop of a still smaller image visibly.
+    """
+    return max(preparation.size, 64)
+
+
 def _any_image(stored: bytes | np.ndarray, preparation: Preparation) -> Image.Image:
     image = as_image(stored)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    # A JPEG decodes at 1/2, 1/4 or 1/8 scale for less, where that is still large enough.
-    image.draft(None, (preparation.size, preparation.size))
+    image.draft(None, (_least_side(preparation),) * 2)
     ImageOps.exif_transpose(image, in_place=True)
     return _eight_bits(image, "L" if preparation.channels == 1 else "RGB")
 
@@ -98,9 +105,8 @@ def _plain_jpeg(stored: bytes | np.ndarray, preparation: Preparation) -> Image.I
         height, width, colours, _ = simplejpeg.decode_jpeg_header(stored)
         if colours != "YCbCr" or not 64 <= min(height, width) <= max(height, width) <= 4096:
             return None
-        scale = next(
-            s for s in (8, 4, 2, 1) if s == 1 or min(height, width) >= s * preparation.size
-        )
+        scales = (s for s in (8, 4, 2) if min(height, width) >= s * _least_side(preparation))
+        scale = next(scales, 1)
         least = {"min_height": -(-height // scale), "min_width": -(-width // scale)}
         pixels = simplejpeg.decode_jpeg(stored, "RGBX", **least)
     except ValueError:

@@ -83,7 +83,13 @@ def _text_rows(file: File, content: bytes) -> Iterator[Row]:
         return (line[0] for line in _LINE.finditer(text))
 
     sample = list(itertools.islice(filter(str.strip, lines()), 200))
-    separator = _find_separator(sample, spaces=file.suffix.lower() not in (".csv", ".tsv"))
+    # In a CSV file, spaces belong to the one column's labels, unless numpy.savetxt wrote it.
+    savetxt = all(
+        re.fullmatch(r"\S+e[+-]\d+", cell) for line in sample[-1:] for cell in line.split()
+    )
+    separator = _find_separator(
+        sample, spaces=savetxt or file.suffix.lower() not in (".csv", ".tsv")
+    )
     if separator == " ":
         # Without this, runs of spaces and tabs that align columns would count as empty cells.
         spaced = (line.replace("\t", " ").strip() for line in lines())

@@ -81,7 +81,7 @@ def _refuse_shared_people(table: Table, people: np.ndarray, split: np.ndarray) -
         row, earlier = crossing[0], first[person[crossing[0]]]
         raise JaxprivError(
             f"People in more than one split: {len(np.unique(person[crossing])):,}. For one, "
-            f"{table.place(earlier)} ({SPLIT_NAMES[split[earlier]]}) and line {table.lines[row]} "
-            f"({SPLIT_NAMES[split[row]]}) are the same person. Keep each person in one split, or "
-            "remove the split column to have the rows split by person."
+            f"{table.place(earlier)} ({SPLIT_NAMES[split[earlier]]}) and {table.unit} "
+            f"{table.lines[row]} ({SPLIT_NAMES[split[row]]}) are the same person. Keep each person "
+            "in one split, or remove the split column to have the rows split by person."
         )

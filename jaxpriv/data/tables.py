@@ -35,13 +35,14 @@ class Table:
     header: tuple[str, ...]
     cells: np.ndarray  # Objects, (rows, columns).
     lines: np.ndarray
+    unit: str = "line"  # What ``lines`` counts.
 
     @classmethod
     def of(cls, source: str, columns: Mapping[str, Sequence | np.ndarray]) -> Self:
         """A table of the given columns, which have one length."""
         texts = [[sys.intern(str(value)) for value in column] for column in columns.values()]
         cells = np.array(texts, dtype=object).T
-        return cls(source, tuple(columns), cells, np.arange(1, len(cells) + 1))
+        return cls(source, tuple(columns), cells, np.arange(1, len(cells) + 1), "image")
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -57,7 +58,7 @@ class Table:
 
     def place(self, row: int | np.integer) -> str:
         """Where a row stands, for messages."""
-        return f"{self.source}, line {self.lines[row]}"
+        return f"{self.source}, {self.unit} {self.lines[row]}"
 
     def find(self, name: str) -> int | None:
         """A column's position. Case, spacing and a nested column's parents may be left out."""
@@ -88,11 +89,9 @@ class Table:
     def file_names(self) -> list[str]:
         """The first column, unless another one holds the names of image files and it does not."""
         with_images = [i for i, cell in enumerate(self.cells[0]) if is_image_name(cell)]
-        named = [i for name in _FILE_COLUMNS if (i := self.find(name)) is not None]
-        if with_images:
-            index = with_images[0]
-        else:  # An untitled first column is the row number that pandas and R write.
-            index = 0 if self.header[0] else [*named, 0][0]
+        named = [i for i, title in enumerate(self.header) if _names_files(title)]
+        # An untitled first column may be the row number that pandas and R write.
+        index = [*with_images, *([] if self.header[0] else named), 0][0]
         names = self.cells[:, index].tolist()
         if "" in names:
             raise JaxprivError(f"{self.place(names.index(''))} names no file.")
@@ -184,13 +183,13 @@ def _find_header(top: list[list[str]], wanted: Sequence[str]) -> int:
     """The first row that is about as full as the table's and, if one does, has a wanted name."""
     filled = [sum(map(bool, row)) for row in top]
     keys = {_column_key(part) for name in wanted for part in (name, name.rpartition(":")[0])} - {""}
-    for index, row in enumerate(top):
-        is_title = filled[index] == 1 and max(filled) > 2
-        if not is_title and keys & set(map(_column_key, row)):
-            return index
-        # From here on, a wanted name such as "male" would be a label.
-        if any(map(is_image_name, row[:1])) or filled[index] == max(filled) > 2:
-            break
+    named = [index for index, row in enumerate(top) if keys & set(map(_column_key, row))]
+    named = [index for index in named if filled[index] > 1 or max(filled) <= 2]
+    # A wanted name such as "male" may also be a label, in several rows or beside a file's name.
+    if len({tuple(top[index]) for index in named}) == 1 and not is_image_name(top[named[0]][0]):
+        return named[0]
     if top[0][0].isdecimal() and len(top[0]) == 1 and max(filled) > 1:
         return 1
-    return next(index for index, count in enumerate(filled) if count > max(filled) / 2)
+    start = next(index for index, count in enumerate(filled) if count > max(filled) / 2)
+    # Above one column of labels, pandas leaves half the header empty.
+    return start - 1 if start and is_image_name(top[start][0]) and not top[start - 1][0] else start

@@ -22,7 +22,7 @@ _NAME = re.compile(r"([a-z]\w*)(/[\w.-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
 
 def as_url(place: str | Path) -> str | None:
     """The place as a URL, if it is one. ``Path`` turns ``gs://a`` into ``gs:/a``."""
-    match = re.fullmatch(r"(gs|memory):/+(.*)", str(place))
+    match = re.fullmatch(r"([a-z][a-z0-9]+):/+(.*)", str(place))
     return None if match is None else f"{match[1]}://{match[2]}"
 
 
@@ -67,7 +67,7 @@ def mirror(url: str, progress: Progress | None) -> Path:
     """Copies a remote dataset into the cache, once: a request per image would be far too slow."""
     with remote(url) as (storage, root):
         listings = (storage.glob(f"{root}/{layout}") for layout in _LAYOUTS)
-        found = next(filter(None, listings), [])
+        found: list[str] = next(filter(None, listings), [])
         folder = _newest(url, [name.rpartition("/")[0] for name in found])
         if folder is None:
             raise JaxprivError(f"{url} has no {INFO}. Make a dataset with `jaxpriv prepare`.")

@@ -55,7 +55,7 @@ def _read(folder: Path, progress: Progress | None) -> Source:
         cells[row] = [sys.intern(read(example[name])) for name, read in readers.items()]
         if progress is not None and (row % 1000 == 0 or row + 1 == len(keys)):
             progress("Reading labels", row + 1, len(keys))
-    table = Table(str(folder), tuple(readers), cells, np.arange(1, len(keys) + 1))
+    table = Table(str(folder), tuple(readers), cells, np.arange(1, len(keys) + 1), "record")
     if len(known) > 1:
         table = table.with_column("split", np.array([split for split, _ in keys], object))
     if NAME_KEY in readers:

@@ -1,0 +1,92 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxpriv.data import preparation
+from jaxpriv.data.preparation import Preparation, prepare_image
+
+# 8 wide and 6 high, with a different grey at every place.
+GREYS = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
+CENTRE = np.repeat(GREYS[:, 1:7, None], 3, axis=2)
+
+
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *((mode, "PNG") for mode in ("L", "LA", "P", "RGB", "RGBA")),
+        *((mode, "TIFF") for mode in ("CMYK", "I", "F")),
+        ("P", "GIF"),
+        ("RGB", "BMP"),
+    ],
+)
+def test_every_mode_gives_the_central_square_in_rgb(mode, kind):
+    content = saved(Image.fromarray(GREYS).convert(mode), kind)
+    np.testing.assert_array_equal(prepare_image(content, Preparation(6)), CENTRE)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_a_rotation_tag_turns_the_picture_upright(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # To be shown turned a quarter clockwise.
+    sideways = Image.fromarray(np.rot90(GREYS)).convert("RGB")
+    options = {"JPEG": {"quality": 100}, "WEBP": {"lossless": True}}.get(kind, {})
+    pixels = prepare_image(saved(sideways, kind, exif=exif, **options), Preparation(6))
+    np.testing.assert_allclose(pixels, CENTRE, atol=2)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        *((GREYS.astype(np.uint16) * 257, kind) for kind in ("PNG", "TIFF", "PPM")),
+        (GREYS.astype(np.int32) * 257, "TIFF"),
+        (GREYS.astype(np.float32) / 255, "TIFF"),
+    ],
+)
+def test_deep_pixels_are_scaled_and_not_clipped(values, kind):
+    content = saved(Image.fromarray(values), kind)
+    np.testing.assert_array_equal(prepare_image(content, Preparation(6)), CENTRE)
+
+
+def test_transparent_pixels_are_white_whatever_they_hide():
+    content = saved(Image.new("RGBA", (4, 4), (9, 99, 0, 0)), "PNG")
+    assert (prepare_image(content, Preparation(2)) == 255).all()
+
+
+@pytest.mark.parametrize("size", [16, 64, 128])
+def test_an_aligned_face_is_cropped_to_178_and_resized(picture, size):
+    content = picture(size=(178, 218), kind="JPEG")
+    crop = Image.open(io.BytesIO(content)).crop((0, 20, 178, 198))
+    expected = np.asarray(crop.resize((size, size), Image.Resampling.BILINEAR), float)
+    assert np.abs(prepare_image(content, Preparation(size)) - expected).mean() < 3
+
+
+def test_the_quick_jpeg_path_gives_pillows_pixels(picture):
+    random = np.random.default_rng(0)
+    for seed in range(40):
+        sides, asked = random.integers(64, 300, 2).tolist(), Preparation(2 ** (3 + seed % 5))
+        content = picture(seed, sides, "JPEG", subsampling=seed % 3, progressive=seed % 2)
+        quick = preparation._plain_jpeg(content, asked).convert("RGB")
+        np.testing.assert_array_equal(quick, preparation._any_image(content, asked))
+
+
+def test_a_rotation_tag_is_not_lost_on_the_quick_path(picture):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    plain = prepare_image(picture(size=(64, 64), kind="JPEG"), Preparation(64))
+    tagged = prepare_image(picture(size=(64, 64), kind="JPEG", exif=exif), Preparation(64))
+    np.testing.assert_array_equal(tagged, plain[::-1, ::-1])
+
+
+def test_what_cannot_be_read_says_why(picture, monkeypatch):
+    assert "DICOM is not supported" in prepare_image(bytes(128) + b"DICM", Preparation(4))
+    assert "truncated" in prepare_image(picture(0, (99, 99), "JPEG")[:-200], Preparation(4))
+    monkeypatch.setattr(preparation, "MAX_PIXELS", 100)
+    assert prepare_image(picture(), Preparation(4)) == "more than 100 pixels"
