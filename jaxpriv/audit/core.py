@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxpriv.audit import attribute, inputs
+from jaxpriv.audit.gan import GanAttack
 from jaxpriv.audit.linking import MIN_LINKED_PEOPLE, link_people
 from jaxpriv.audit.reconstruction import MIN_DRAWN_PEOPLE, reconstruct
 from jaxpriv.audit.results import Audit, Exhibits, TargetScore
@@ -25,6 +26,7 @@ def audit(
     *,
     groups: ArrayLike | None = None,
     images: ArrayLike | None = None,
+    gan: GanAttack | None = None,
     seed: int = 0,
     target_accuracy: Mapping[str, float] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
@@ -37,6 +39,7 @@ def audit(
         targets: The labels shared on purpose. The leak counts only what lies beyond them.
         groups: Each row's person. Splits and intervals then go by person, and linking is tested.
         images: The uint8 images behind the rows, (n, h, w, 1 or 3), for the reconstruction attack.
+        gan: Adds the paper's generator and discriminator to the quick decoder.
         seed: Decides the splits and the attackers' draws.
         target_accuracy: Accuracies to report for these targets instead of a new classifier's.
         progress: Called with a task's name, the steps done and the steps in all.
@@ -53,6 +56,10 @@ def audit(
     hidden, kept = inputs.check_columns(private, {} if targets is None else targets, len(x))
     people = None if groups is None else inputs.number_values("groups", groups, len(x)).codes
     pixels = None if images is None else inputs.check_images(images, len(x))
+    if gan is not None:
+        if pixels is None:
+            raise JaxprivError("The paper's decoder needs the images.")
+        _ = gan.perceptual_weights  # Missing weights stop the audit now, not after its attacks.
     if seed < 0:
         raise JaxprivError(f"The seed must not be negative, got {seed}.")
 
@@ -89,7 +96,9 @@ def audit(
     if pixels is not None and rows.person.max() + 1 < MIN_DRAWN_PEOPLE:
         notes.append(f"Reconstruction needs the images of {MIN_DRAWN_PEOPLE} people.")
     elif pixels is not None:
-        reconstruction, pictures = reconstruct(views, pixels, rows.person, combination, stream(3))
+        reconstruction, pictures = reconstruct(
+            views, pixels, rows.person, combination, stream(3), gan, progress
+        )
     report("Audit", steps, steps)
 
     shown = sample_people(rows.person, _MAP_POINTS, stream(4))

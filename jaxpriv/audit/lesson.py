@@ -12,6 +12,12 @@ from jaxpriv.stats.splits import Split
 _MAX_KNOWN_COMBINATIONS = 32
 
 
+def one_hot_targets(combination: np.ndarray) -> np.ndarray:
+    """Every row's combination of targets, one-hot over the most common ones."""
+    common = np.argsort(-np.bincount(combination), kind="stable")
+    return (combination[:, None] == common[:_MAX_KNOWN_COMBINATIONS]).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Lesson:
     """An attacker learns from `train` and returns log-odds for `asked`: validation, then test."""
@@ -51,9 +57,7 @@ class Lesson:
 
     @cached_property
     def targets(self) -> np.ndarray:
-        """Every row's combination of targets, one-hot over the most common ones."""
-        common = np.argsort(-np.bincount(self.combination), kind="stable")
-        return (self.combination[:, None] == common[:_MAX_KNOWN_COMBINATIONS]).astype(np.float32)
+        return one_hot_targets(self.combination)
 
     def validation_log_odds(self, scores: np.ndarray) -> np.ndarray:
         """Log-probabilities of the validation rows, over the classes that their targets allow."""

@@ -10,6 +10,7 @@ from jaxpriv.stats.splits import Rows, first_rows, split_by_person
 MIN_LINKED_PEOPLE = 30
 _LINE_UP = 100
 _LEARNT_WIDTHS = (4, 32, 128)
+_TRUST_IN_TARGETS = (0, 1, 100)  # A person's sex agrees in every photo, their smile does not.
 
 
 def link_people(
@@ -17,7 +18,7 @@ def link_people(
 ) -> Linking | None:
     """Cross-fits a likeness between rows. None if too few people have two different records.
 
-    The floor calls two rows alike when their targets agree.
+    The floor calls two rows alike when their targets agree. The attacker knows the targets too.
     """
     records = rng.permutation(first_rows(rows.record))
     records = records[np.argsort(rows.person[records], kind="stable")]
@@ -34,14 +35,11 @@ def link_people(
     for split in splits:
         validation, test = (rng.permutation(pairs[part[one_each[part]]]) for part in split[1:])
         spaces = [views.raw, views.whitened, *_learnt_spaces(views.whitened, pairs[split.train])]
-        space, cosine = max(
-            ((space, cosine) for space in spaces for cosine in (True, False)),
-            key=lambda way: np.mean(_wins(*way, _line_ups(validation, _LINE_UP))[0]),
-        )
-        line_ups = _line_ups(test, size)
-        scores.append(_wins(space, cosine, line_ups))
-        targets = combination[line_ups]
-        floors.append(_rank(targets[:, :, None, 0] == targets[:, None, :, 1]))
+        trial, line_ups = _line_ups(validation, _LINE_UP), _line_ups(test, size)
+        tried = (_rank(each)[0].mean() for each in _likenesses(spaces, combination, trial))
+        best = int(np.argmax(list(tried)))
+        scores.append(_rank(_likenesses(spaces, combination, line_ups)[best]))
+        floors.append(_rank(_same_targets(combination, line_ups)))
     (auc, top1), (auc_floor, top1_floor) = np.hstack(scores), np.hstack(floors)
     return Linking(
         auc=float(auc.mean()),
@@ -69,12 +67,25 @@ def _line_ups(pairs: np.ndarray, size: int) -> np.ndarray:
     return pairs[: len(pairs) // size * size].reshape(-1, size, 2)
 
 
-def _wins(space: np.ndarray, cosine: bool, line_ups: np.ndarray) -> np.ndarray:
-    first, second = (space[line_ups[..., side]].astype(np.float64) for side in range(2))
-    length = np.linalg.norm(second, axis=2)[:, None]
-    products = first @ second.mT
-    likeness = products / (length + 1e-12) if cosine else 2 * products - length**2
-    return _rank(likeness.astype(np.float32))  # Rounding lets equal rows tie.
+def _same_targets(combination: np.ndarray, line_ups: np.ndarray) -> np.ndarray:
+    targets = combination[line_ups]
+    return targets[:, :, None, 0] == targets[:, None, :, 1]
+
+
+def _likenesses(
+    spaces: list[np.ndarray], combination: np.ndarray, line_ups: np.ndarray
+) -> list[np.ndarray]:
+    """Every way to score the line-ups: by cosine or distance in a space, and by the targets."""
+    agree = _same_targets(combination, line_ups)
+    ways = []
+    for space in spaces:
+        first, second = (space[line_ups[..., side]].astype(np.float64) for side in range(2))
+        length, products = np.linalg.norm(second, axis=2)[:, None], first @ second.mT
+        for likeness in (products / (length + 1e-12), 2 * products - length**2):
+            rounded = likeness.astype(np.float32).astype(np.float64)  # So that equal rows tie.
+            step = rounded.std(axis=2, keepdims=True) + 1e-6
+            ways += [rounded + trust * step * agree for trust in _TRUST_IN_TARGETS]
+    return ways
 
 
 def _rank(likeness: np.ndarray) -> np.ndarray:

@@ -3,10 +3,10 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxpriv.audit.chunks import in_chunks
 from jaxpriv.audit.lesson import Lesson
 
 Layers = list[tuple[jax.Array, jax.Array]]
@@ -78,7 +78,4 @@ def network(view: np.ndarray, lesson: Lesson) -> np.ndarray:
 
 
 def _predict(layers: Layers, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    chunks = np.resize(rows, (-(-len(rows) // _PREDICT_ROWS), _PREDICT_ROWS))
-    return np.concatenate([_forward(layers, jnp.asarray(x[chunk])) for chunk in chunks])[
-        : len(rows)
-    ]
+    return in_chunks(lambda chunk: _forward(layers, x[chunk]), rows, _PREDICT_ROWS)

@@ -1,11 +1,12 @@
 """The reconstruction attack: draw the images of new people from their features."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxpriv.audit.decoders import Decoder, mean_decoder, quick_decoder
+from jaxpriv.audit.gan import GanAttack, gan_decoder
+from jaxpriv.audit.lesson import one_hot_targets
 from jaxpriv.audit.results import Reconstruction
 from jaxpriv.audit.similarity import compare_images, count_scales
 from jaxpriv.audit.views import Views
@@ -23,6 +24,8 @@ def reconstruct(
     person: np.ndarray,
     combination: np.ndarray,
     rng: np.random.Generator,
+    gan: GanAttack | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
 ) -> tuple[Reconstruction, np.ndarray]:
     """The scores, and pictures of the first few test rows: originals, reconstructions, floors."""
     split = split_by_person(person, combination, rng)[0]
@@ -36,6 +39,11 @@ def reconstruct(
         rows[sample_people(person[rows], _MAX_SCORED_IMAGES, rng)] for rows in split[1:]
     )
     best = "quick"
+    if gan is not None:
+        x = np.hstack([views.whitened, one_hot_targets(combination)])
+        seed = int(rng.integers(2**31))
+        decoders["paper"] = gan_decoder(gan, x, images, split.train, seed, progress)
+        best = max(decoders, key=lambda name: score(decoders[name], validation)["ssim"].mean())
     scores = {name: score(decoder, test) for name, decoder in decoders.items()}
     means = {name: {key: float(x.mean()) for key, x in own.items()} for name, own in scores.items()}
     floors = score(floor, test)

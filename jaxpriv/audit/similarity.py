@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpriv.audit.chunks import in_chunks
+
 MEASURES = ("ssim", "ms_ssim", "psnr")
 
 _WINDOW = 11
@@ -24,12 +26,12 @@ def compare_images(
 ) -> dict[str, np.ndarray]:
     """Each measure for each pair of images, shape (n, h, w, c), whose range the caller states."""
     low, high = value_range
-    batches = np.resize(np.arange(len(first)), (-(-len(first) // _BATCH), _BATCH))
-    scores = [
-        _compare(*((x[rows].astype(np.float32) - low) / (high - low) for x in (first, second)))
-        for rows in batches
-    ]
-    return dict(zip(MEASURES, np.hstack(scores, dtype=float)[:, : len(first)], strict=True))
+
+    def compare(rows: np.ndarray) -> jax.Array:
+        return _compare(*((x[rows].astype("f4") - low) / (high - low) for x in (first, second)))
+
+    scores = in_chunks(compare, np.arange(len(first)), _BATCH).astype(float)
+    return dict(zip(MEASURES, scores.T, strict=True))
 
 
 @jax.jit
@@ -47,7 +49,7 @@ def _compare(first: jax.Array, second: jax.Array) -> jax.Array:
         first, second = _halve(first), _halve(second)
     terms.append(ssim(first, second))
     multiscale = jnp.prod(jnp.maximum(jnp.stack(terms, 1), 0) ** (weights / weights.sum()), axis=1)
-    return jnp.stack([single, multiscale, psnr])
+    return jnp.stack([single, multiscale, psnr], axis=1)
 
 
 def _halve(images: jax.Array) -> jax.Array:

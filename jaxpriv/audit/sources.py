@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv.audit.core import audit
+from jaxpriv.audit.gan import GanAttack
 from jaxpriv.audit.results import Audit
 from jaxpriv.data.cache import decode_cached
 from jaxpriv.data.features import read_features
@@ -27,6 +28,7 @@ def audit_files(
     images: str | Path | None = None,
     size: int | None = None,
     skip_bad: bool = False,
+    gan: GanAttack | None = None,
     seed: int = 0,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Audit:
@@ -44,6 +46,7 @@ def audit_files(
         images: A folder or zip, for the reconstruction attack.
         size: The side at which images are redrawn. By default 64.
         skip_bad: Whether to leave out rows whose image cannot be read.
+        gan: Adds the paper's generator and discriminator to the quick decoder.
         seed: Decides the splits and the attackers' draws.
         progress: Called with a task's name, the steps done and the steps in all.
     """
@@ -69,6 +72,7 @@ def audit_files(
         {name: values[name] for name in targets},
         groups=table.groups,
         images=pixels,
+        gan=gan,
         seed=seed,
         progress=progress,
     )

@@ -1,5 +1,6 @@
 """``jaxpriv audit``, and the closing table that ``train`` shares with it."""
 
+import enum
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,11 @@ from jaxpriv.errors import JaxprivError
 from jaxpriv.reporting.wording import combination, headline, percent, span
 
 _STYLES = {"leak": "bold red", "too little data": "bold yellow", "no leak found": "bold green"}
+
+
+class Decoder(enum.StrEnum):
+    QUICK = "quick"
+    PAPER = "paper"
 
 
 def audit(
@@ -37,6 +43,13 @@ def audit(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out rows whose image cannot be read.")
     ] = False,
+    decoder: Annotated[
+        Decoder, typer.Option(help="'paper' adds the paper's GAN, which wants an accelerator.")
+    ] = Decoder.QUICK,
+    vgg: Annotated[
+        str | None, typer.Option(help="The GAN's VGG: a safetensors file or a hub repository.")
+    ] = None,
+    decoder_epochs: Annotated[int | None, typer.Option(help="The GAN's epochs.")] = None,
     report_images: Annotated[bool, typer.Option(help="Show a few images in the report.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="Decides the splits and the attackers.")] = 0,
 ) -> None:
@@ -45,8 +58,13 @@ def audit(
         raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {max_leak}.")
     if any(place.is_file() for place in (out, *out.parents)):
         raise JaxprivError(f"--out must be a folder, but a file is in the way of {out}.")
+    options: dict[str, Any] = {"vgg": vgg, "epochs": decoder_epochs}
+    given = {name: value for name, value in options.items() if value is not None}
+    if given and decoder is not Decoder.PAPER:
+        raise JaxprivError("--vgg and --decoder-epochs need --decoder paper.")
 
     from jaxpriv.audit import write_report
+    from jaxpriv.audit.gan import GanAttack
     from jaxpriv.audit.sources import audit_files
 
     with progress_bars() as progress:
@@ -59,6 +77,7 @@ def audit(
             images=images,
             size=size,
             skip_bad=skip_bad,
+            gan=GanAttack(**given) if decoder is Decoder.PAPER else None,
             seed=seed,
             progress=progress,
         )

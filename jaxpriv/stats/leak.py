@@ -18,6 +18,7 @@ MIN_PEOPLE_TO_PASS = 50
 # Each fold trains on the rows that score the others, so their errors are correlated and the
 # variance is larger than that of independent draws. experiments/audit_false_alarms.py measures it.
 _CROSS_FIT_VARIANCE = 1.2
+_PRIOR_ROWS = 2  # Draws a small cell's recall towards the common one.
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,19 @@ def estimate_leak(cells: Cells, guess: np.ndarray, rows: np.ndarray | None = Non
     stretch = (1 - chance) / (1 - local_chance)
     leak = float(np.clip(chance + np.sum(weight * stretch * (right - local_chance)), 0, 1))
 
-    recall = np.bincount(cell, right)[cell] / np.bincount(cell)[cell]
-    draws = intervals.effective_rows(right - recall, weight, person) / _CROSS_FIT_VARIANCE
-    # Guessing among fewer classes, stretched to the common scale, varies more than Wilson assumes.
-    draws /= np.average(
-        (1 - chance) / chance * local_chance / (1 - local_chance), weights=weight**2
-    )
+    hits, size = np.bincount(cell, right)[cell], np.bincount(cell)[cell]
+    draws = intervals.effective_rows(right - hits / size, weight, person) / _CROSS_FIT_VARIANCE
+    # Wilson's interval assumes one recall for all cells. The rare cells' recalls matter most, so
+    # the draws are rescaled to the variance that the cells show.
+    recall = (hits + _PRIOR_ROWS * (weight @ right)) / (size + _PRIOR_ROWS)
+    shown = np.average(stretch**2 * recall * (1 - recall), weights=weight**2)
+    at_chance = np.average(stretch**2 * local_chance * (1 - local_chance), weights=weight**2)
+    inflation = shown / (leak * (1 - leak)) if 0 < leak < 1 and shown > 1e-12 else 1.0
     people = len(np.unique(person))
-    low = intervals.wilson(leak, draws, people)[0]
-    high = intervals.wilson(max(leak, chance), draws, people)[1]
+    low = intervals.wilson(leak, draws / inflation, people)[0]
+    # An attacker who always gives one answer shows no variance, and proves nothing by it.
+    inflation = max(inflation, at_chance / (chance * (1 - chance)))
+    high = intervals.wilson(max(leak, chance), draws / inflation, people)[1]
     high += (1 - high) * (1 - len(rows) / len(asked))
     too_few = intervals.effective_count(np.bincount(person, weight)) < MIN_PEOPLE_TO_PASS
     return Estimate(leak, low, 1.0 if too_few else high)

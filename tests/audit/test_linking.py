@@ -29,7 +29,13 @@ def test_a_code_of_the_targets_links_no_better_than_the_floor():
     assert (found.auc_floor, found.top1_floor) == pytest.approx((0.75, 0.02), abs=0.006)
 
 
-def test_noise_does_not_link_and_single_rows_cannot():
+def test_a_weak_identity_adds_to_what_the_targets_give():
+    rng = np.random.default_rng(0)
+    found = link(0.5 * rng.normal(size=(1000, 8))[PERSON] + rng.normal(size=(3000, 8)))
+    assert found.auc_gain_interval[0] > 0.04
+
+
+def test_noise_adds_nothing_and_single_rows_cannot_be_linked():
     noise = np.random.default_rng(0).normal(size=(3000, 8))
-    assert link(noise).auc == pytest.approx(0.5, abs=0.03)
+    assert link(noise).auc == pytest.approx(0.75, abs=0.02)
     assert link(noise, np.arange(3000)) is None

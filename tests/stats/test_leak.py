@@ -55,6 +55,18 @@ def test_interval_covers_the_truth_and_is_not_much_wider_than_the_spread(rows_ea
     assert np.median(high - low) < 1.35 * 2 * 1.96 * value.std()
 
 
+@pytest.mark.parametrize("rare_recall", [0.15, 0.55])
+def test_interval_follows_the_rare_class(rare_recall):
+    rng = np.random.default_rng(0)
+    secret = (np.arange(4000) < 200).astype(int)
+    rights = rng.random((400, 4000)) < np.where(secret, rare_recall, 0.98)
+    guesses = np.where(rights, secret, 1 - secret)
+    value, low, high = np.array([leak.estimate_leak(cells_of(secret), g) for g in guesses]).T
+    truth = (rare_recall + 0.98) / 2
+    assert np.mean((low <= truth) & (truth <= high)) >= 0.95
+    assert np.median(value - low) < 1.25 * 1.96 * value.std()
+
+
 def test_neither_a_constant_answer_nor_bad_luck_passes_on_few_people():
     secret = np.arange(100) % 2
     unlucky = np.where(np.arange(100) < 38, secret, 1 - secret)
