@@ -16,8 +16,10 @@ _BATCH, _STEPS = 128, 24  # One call trains on this many batches.
 _PREDICT_ROWS = 512
 _WIDTH_STEP = 32
 _MAX_ROUNDS, _PATIENCE, _MIN_GAIN = 40, 3, 1e-3
+_MIN_EFFORT = 1024  # Calls times columns. Narrow features can afford to sit out a long plateau.
 _OPTIMISER = optax.adamw(2e-3, weight_decay=0.1)
 _AVERAGING = 0.05
+_SOFTENINGS = (1, 0.5, 0.2, 0.05)
 
 
 @jax.jit
@@ -67,12 +69,14 @@ def network(view: np.ndarray, lesson: Lesson) -> np.ndarray:
         shape, chances = (calls, _STEPS, _BATCH), lesson.weight / lesson.weight.sum()
         for drawn in rng.choice(len(lesson.train), shape, p=chances):
             state = _train(state, x[lesson.train[drawn]], lesson.secret[drawn].astype(np.int32))
-        loss = lesson.validation_loss(_predict(state[1], x, lesson.validation))
+        # An overconfident network can still be the better one, and the blend will soften it.
+        scores = _predict(state[1], x, lesson.validation)
+        loss = min(lesson.validation_loss(scores * softening) for softening in _SOFTENINGS)
         if loss < best_loss - _MIN_GAIN:
             last_gain = round_
         if loss < best_loss:
             best, best_loss = state[1], loss
-        if round_ - last_gain >= _PATIENCE:
+        if round_ - last_gain >= _PATIENCE and (round_ + 1) * calls * x.shape[1] >= _MIN_EFFORT:
             break
     return _predict(best, x, lesson.asked)
 
