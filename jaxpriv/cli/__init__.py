@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from jaxpriv.cli import audit, prepare, sharing, train
 from jaxpriv.errors import JaxprivError
 
 app = typer.Typer(
@@ -13,6 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+for command in (train.train, sharing.encode, sharing.classify, audit.audit, prepare.prepare):
+    app.command()(command)
 
 
 def main() -> None:

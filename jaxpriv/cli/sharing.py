@@ -1,0 +1,48 @@
+"""``jaxpriv encode`` and ``jaxpriv classify``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxpriv.cli.progress import progress_bars
+from jaxpriv.cli.startup import start_jax
+
+_Run = Annotated[Path, typer.Argument(help="A finished run folder.")]
+
+
+def encode(
+    run: _Run,
+    inputs: Annotated[
+        list[Path], typer.Argument(help="A folder, a zip, image files, or one feature file.")
+    ],
+    out: Annotated[Path, typer.Option(help="The .npy file of templates.")],
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out images that cannot be read.")
+    ] = False,
+) -> None:
+    """Turn images or features into templates, the only thing to share."""
+    start_jax()
+    from jaxpriv import pipeline
+
+    with progress_bars() as progress:
+        encoded = pipeline.encode(run, inputs, out, skip_bad=skip_bad, progress=progress)
+    if encoded.skipped:
+        typer.echo(f"Skipped {encoded.skipped:,} images that cannot be read.")
+    rows, width = encoded.templates.shape
+    typer.echo(f"Wrote {rows:,} templates of {width} values to {out}.")
+    if encoded.files is not None:
+        typer.echo(f"Their order is secret: keep {out.with_suffix('.rows.csv')} to yourself.")
+
+
+def classify(
+    run: _Run,
+    templates: Annotated[Path, typer.Argument(help="What encode wrote.")],
+    out: Annotated[Path, typer.Option(help="The .csv file of predictions.")],
+) -> None:
+    """Predict the targets from templates."""
+    start_jax()
+    from jaxpriv import pipeline
+
+    first, *_ = pipeline.classify(run, templates, out).values()
+    typer.echo(f"Wrote {len(first):,} rows of predictions to {out}.")

@@ -1,0 +1,161 @@
+"""``jaxpriv train``."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from jaxpriv import config as settings
+from jaxpriv.cli.audit import print_summary
+from jaxpriv.cli.progress import progress_bars
+from jaxpriv.cli.startup import start_jax
+from jaxpriv.errors import JaxprivError
+
+
+def train(
+    data: Annotated[
+        str | None,
+        Option(help="A folder of images, a CelebA or MNIST download, or a TFDS name."),
+    ] = None,
+    features: Annotated[
+        Path | None, Option(help="A file of features to protect, in place of images.")
+    ] = None,
+    labels: Annotated[Path | None, Option(help="The table of labels.")] = None,
+    target: Annotated[list[str] | None, Option(help="A column to keep. Repeat for more.")] = None,
+    private: Annotated[list[str] | None, Option(help="A column to hide. Repeat for more.")] = None,
+    group: Annotated[str | None, Option(help="The column that tells people apart.")] = None,
+    one_row_per_person: Annotated[
+        bool, Option("--one-row-per-person", help="State that no person has two rows.")
+    ] = False,
+    defence: Annotated[
+        Literal["certified", "both", "attribute", "reconstruction", "none"],
+        Option(help="What the templates are trained to hide."),
+    ] = "both",
+    preset: Annotated[
+        settings.Preset, Option(help="quick suits a CPU; paper is ResNet-18 at 128 px.")
+    ] = "quick",
+    max_leak: Annotated[
+        float | None, Option(help="Needs a certificate, which this version cannot give.")
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(min=0, help="Of the encoder; with --features, of the defence.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows in a step, over all devices, in both stages.")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, Option(help="Of the encoder; with --features, of the defence.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Decides splits, weights and batches.")] = 0,
+    out: Annotated[
+        Path | None, Option(help="The run folder. Run again to resume. Default: one in runs/.")
+    ] = None,
+    encoder: Annotated[settings.Architecture | None, Option(help="The architecture.")] = None,
+    init: Annotated[
+        str | None,
+        Option(help="Start the encoder from a run, a safetensors file or a Hugging Face name."),
+    ] = None,
+    size: Annotated[int | None, Option(help="The side that images are resized to.")] = None,
+    loss: Annotated[settings.ContrastiveLoss | None, Option(help="The encoder's loss.")] = None,
+    temperature: Annotated[float | None, Option(help="Of the encoder's loss.")] = None,
+    flip: Annotated[
+        bool | None, Option(help="Train on mirrored images too. Default: on CelebA only.")
+    ] = None,
+    dependence: Annotated[
+        settings.Dependence | None, Option(help="The reconstruction defence's measure.")
+    ] = None,
+    reconstruction_weight: Annotated[float | None, Option(help="That defence's gamma.")] = None,
+    attribute_weight: Annotated[float | None, Option(help="The attribute defence's gamma.")] = None,
+    template_size: Annotated[int | None, Option(help="Values in a template.")] = None,
+    backend: Annotated[settings.Backend, Option(help="The losses' kernels.")] = "auto",
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="Leave out images that cannot be read.")
+    ] = False,
+    report_images: Annotated[bool, Option(help="Show a few images in the report.")] = True,
+    profile: Annotated[bool, Option("--profile", help="Write a trace to RUN/profile.")] = False,
+) -> None:
+    """Train an encoder and a defence, then attack the templates. With no options, on digits."""
+    if defence == "certified" or max_leak is not None:
+        option = "--defence certified" if defence == "certified" else "--max-leak"
+        raise JaxprivError(
+            f"{option} needs a certificate, which this version cannot give. Train without it, "
+            "and hold a measured leak against a limit with `jaxpriv audit --max-leak`."
+        )
+    if features is not None:
+        for_images = {"data": data, "encoder": encoder, "init": init, "size": size, "loss": loss}
+        for name, value in (for_images | {"temperature": temperature, "flip": flip}).items():
+            if value is not None:
+                raise JaxprivError(f"--{name} is for images, and cannot go with --features.")
+        if labels is None:
+            raise JaxprivError(
+                "--features needs --labels, a table with a row for each of its rows."
+            )
+
+    config = settings.preset(preset, defence).replace(seed=seed, backend=backend)
+    first, second = config.encoder.schedule, config.defence.schedule
+    # A number of epochs that was asked for is not stretched.
+    asked = {"epochs": epochs, "learning_rate": learning_rate}
+    asked["min_steps"] = None if epochs is None else 0
+    if features is None:
+        first = first.replace(batch_size=batch_size, **asked)
+    second = second.replace(batch_size=batch_size, **({} if features is None else asked))
+    config = config.replace(
+        encoder=config.encoder.replace(
+            architecture=encoder,
+            init=init,
+            image_size=size,
+            loss=loss,
+            temperature=temperature,
+            augmentation=config.encoder.augmentation.replace(flip=flip),
+            schedule=first,
+        ),
+        defence=config.defence.replace(
+            dependence=dependence,
+            reconstruction_weight=reconstruction_weight,
+            attribute_weight=attribute_weight,
+            template_size=template_size,
+            schedule=second,
+        ),
+    )
+
+    start_jax()
+    from jaxpriv import pipeline
+    from jaxpriv.pipeline.pretrained import architecture_of
+    from jaxpriv.training.loop import Stopped
+
+    if init is not None and encoder is None:
+        config = config.replace(encoder=config.encoder.replace(architecture=architecture_of(init)))
+    roles: dict = {
+        "targets": target or (),
+        "private": private or (),
+        "group": group,
+        "one_row_per_person": one_row_per_person,
+        "seed": seed,
+    }
+    try:
+        with progress_bars() as progress:
+            if features is not None and labels is not None:
+                examples = pipeline.load_features(features, labels, **roles)
+            else:
+                examples = pipeline.load_images(
+                    data,
+                    labels=labels,
+                    size=config.encoder.image_size,
+                    skip_bad=skip_bad,
+                    progress=progress,
+                    **roles,
+                )
+            trained = pipeline.train(
+                examples,
+                config,
+                out,
+                report_images=report_images,
+                profile=profile,
+                progress=progress,
+            )
+    except Stopped as stopped:
+        typer.echo(stopped, err=True)
+        raise typer.Exit(128 + stopped.signal_number) from None
+    print_summary(trained.audit.to_dict())
+    typer.echo(f"Run: {trained.folder}\nReport: {trained.folder / 'report.html'}")

@@ -1,0 +1,200 @@
+"""The settings of a run, as frozen dataclasses, and the presets."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
+
+from jaxpriv.errors import JaxprivError
+
+Architecture = Literal["small", "resnet18", "resnet34", "resnet50"]
+Backend = Literal["auto", "xla", "pallas"]
+ContrastiveLoss = Literal["nt_xent", "supcon", "unicon", "private_supcon", "private_unicon"]
+Defence = Literal["both", "attribute", "reconstruction", "none"]
+Dependence = Literal["dcor", "hsic"]
+Optimizer = Literal["sgd", "adamw", "muon"]
+Precision = Literal["auto", "float32", "bfloat16"]
+Preset = Literal["quick", "paper"]
+
+
+class _Settings:
+    """Checks choices and numbers on construction. Every number is finite and not negative."""
+
+    def __post_init__(self) -> None:
+        for name, kind in get_type_hints(type(self)).items():
+            value = getattr(self, name)
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                choices = ", ".join(get_args(kind))
+                raise JaxprivError(f"{name} must be one of {choices}; got {value!r}.")
+            if kind in (int, float) and not 0 <= value < math.inf:
+                raise JaxprivError(f"{name} must be finite and not negative; got {value}.")
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) <= 0:
+                raise JaxprivError(f"{name} must be positive; got {getattr(self, name)}.")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of ``dataclasses.asdict``. Absent settings take their defaults."""
+        kinds = get_type_hints(cls)
+        return cls(
+            **{
+                name: kinds[name].from_dict(value) if isinstance(value, Mapping) else value
+                for name, value in values.items()
+            }
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. ``None`` leaves a setting as it is."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        return dataclasses.replace(self, **given)  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Schedule(_Settings):
+    """How one stage is optimised: a linear warm-up, then cosine decay to zero.
+
+    Attributes:
+        min_steps: Small data sets get as many further epochs as it takes to reach this.
+        batch_size: Rows in a step, over all devices together.
+        warmup: The share of the steps over which the learning rate rises.
+    """
+
+    epochs: int
+    batch_size: int
+    optimizer: Optimizer
+    learning_rate: float
+    weight_decay: float
+    min_steps: int = 0
+    warmup: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("batch_size", "learning_rate")
+
+    def steps(self, rows: int) -> int:
+        """The length of the stage on so many training rows, in whole epochs."""
+        per_epoch = rows // self.batch_size
+        return per_epoch * max(self.epochs, math.ceil(self.min_steps / per_epoch))
+
+
+@dataclass(frozen=True)
+class Augmentation(_Settings):
+    """The random changes that make a view of an image.
+
+    Attributes:
+        min_area: A crop keeps between this share of the image and all of it.
+        flip: Mirror half the views. ``None`` means on for CelebA only, since a mirror changes
+            the label of a digit, a letter or an X-ray.
+        colour: Brightness, contrast and saturation are each scaled by up to this much.
+        grey: The share of the views that lose their colour.
+        erase: The side of a square that is blanked in each view, as a share of the image's.
+    """
+
+    min_area: float = 0.6
+    flip: bool | None = None
+    colour: float = 0.3
+    grey: float = 0.0
+    erase: float = 0.0
+
+
+@dataclass(frozen=True)
+class EncoderConfig(_Settings):
+    """The contrastive stage.
+
+    Attributes:
+        image_size: The side that images are resized to. ``None`` leaves it to the data set.
+        init: Where the weights start: a run folder, a safetensors file or a hub name.
+        precision: Of the activations. ``"auto"`` is bfloat16 on accelerators, float32 on CPUs.
+    """
+
+    architecture: Architecture = "small"
+    image_size: int | None = None
+    init: str | None = None
+    loss: ContrastiveLoss = "private_supcon"
+    temperature: float = 0.1
+    precision: Precision = "auto"
+    augmentation: Augmentation = Augmentation()
+    schedule: Schedule = Schedule(10, 64, "muon", 0.003, 0.1, min_steps=300)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("temperature")
+
+
+@dataclass(frozen=True)
+class DefenceConfig(_Settings):
+    """The stage that trains the obfuscator and the classifier on frozen features.
+
+    Attributes:
+        reconstruction_weight: γ of the dependence between inputs and templates (Eq. 9).
+        attribute_weight: γ of the adversary's loss (Eq. 20).
+        given_targets: Penalise only what templates tell beyond the targets. The paper does not.
+    """
+
+    kind: Defence = "both"
+    dependence: Dependence = "dcor"
+    reconstruction_weight: float = 2.0
+    attribute_weight: float = 1.0
+    given_targets: bool = True
+    template_size: int = 32
+    schedule: Schedule = Schedule(10, 128, "adamw", 0.002, 0.01, min_steps=600)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("template_size")
+
+    @property
+    def hides_attribute(self) -> bool:
+        return self.kind in ("both", "attribute")
+
+    @property
+    def hides_input(self) -> bool:
+        return self.kind in ("both", "reconstruction")
+
+
+@dataclass(frozen=True)
+class Config(_Settings):
+    """Everything but the data that decides a run's result. The defaults are the quick preset.
+
+    Attributes:
+        backend: The kernels that every loss of the run uses.
+    """
+
+    encoder: EncoderConfig = EncoderConfig()
+    defence: DefenceConfig = DefenceConfig()
+    seed: int = 0
+    backend: Backend = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed >= 2**32:
+            raise JaxprivError(f"seed must be below 2**32; got {self.seed}.")
+
+
+_PRESETS = {
+    "quick": Config(),
+    "paper": Config(
+        EncoderConfig(
+            architecture="resnet18",
+            image_size=128,
+            loss="private_unicon",
+            augmentation=Augmentation(min_area=0.2, colour=0.4, grey=0.2),
+            schedule=Schedule(100, 128, "sgd", 0.1, 1e-4, warmup=0.0),
+        ),
+        DefenceConfig(template_size=128, schedule=Schedule(20, 128, "adamw", 0.001, 0.01, 600)),
+    ),
+}
+
+
+def preset(name: Preset = "quick", defence: Defence = "both") -> Config:
+    """A preset, with the contrastive loss that the paper pairs with the defence."""
+    if name not in _PRESETS:
+        raise JaxprivError(f"preset must be one of {', '.join(_PRESETS)}; got {name!r}.")
+    config = _PRESETS[name]
+    config = config.replace(defence=config.defence.replace(kind=defence))
+    if config.defence.hides_attribute:
+        return config
+    return config.replace(encoder=config.encoder.replace(loss="supcon"))

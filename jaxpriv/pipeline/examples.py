@@ -1,0 +1,169 @@
+"""What a run trains on: images or features, with the labels to keep and the labels to hide."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from jaxpriv.data import celeba
+from jaxpriv.data.cache import digest
+from jaxpriv.data.columns import Column
+from jaxpriv.data.dataset import load_dataset
+from jaxpriv.data.features import read_features
+from jaxpriv.data.images import Progress
+from jaxpriv.data.labels import read_labels
+from jaxpriv.data.preparation import Preparation
+from jaxpriv.data.splits import split_rows
+from jaxpriv.errors import JaxprivError
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Labelled and split rows.
+
+    Attributes:
+        inputs: uint8 images or, where ``preparation`` is None, features.
+        groups: Each row's person, if people are known.
+        are_faces: Whether these are CelebA's images, which a mirror leaves their labels.
+        notes: What was left out or chosen, to be shown to the user.
+    """
+
+    name: str
+    inputs: np.ndarray
+    preparation: Preparation | None
+    targets: dict[str, Column]
+    private: dict[str, Column]
+    groups: np.ndarray | None
+    split: np.ndarray
+    fingerprint: str
+    are_faces: bool
+    notes: tuple[str, ...]
+
+    def describe(self) -> dict[str, Any]:
+        """What a run records of its data. Where the files lie is no part of it."""
+        return {
+            "rows": len(self.inputs),
+            "fingerprint": self.fingerprint,
+            "preparation": self.preparation and asdict(self.preparation),
+            "people_known": self.groups is not None,
+            "targets": [[name, column.classes] for name, column in self.targets.items()],
+            "private": list(self.private),
+        }
+
+
+def load_images(
+    data: str | Path | None = None,
+    *,
+    labels: Path | None = None,
+    targets: Sequence[str] = (),
+    private: Sequence[str] = (),
+    group: str | None = None,
+    one_row_per_person: bool = False,
+    size: int | None = None,
+    seed: int = 0,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+) -> Examples:
+    """Labelled images to train on. By default, digits: keep ``odd``, hide ``five_or_more``.
+
+    Args:
+        data: A folder or zip of images, a CelebA or MNIST download, or a TFDS name.
+        labels: A table whose first column names the files.
+        targets: The columns to keep.
+        private: The columns to hide.
+        group: The column that tells people apart. CelebA's identities load by themselves.
+        one_row_per_person: States that no person has two rows.
+        size: The side that images are resized to.
+        seed: Draws the parts of the split that the data does not state.
+        skip_bad: Leave out and count unreadable files.
+        progress: Called with a task's name, how much is done and the total.
+    """
+    name = "digits" if data is None else str(data)
+    if name == "digits":
+        targets = targets or [c for c in ["odd"] if c not in private]
+        private = private or [c for c in ["five_or_more"] if c not in targets]
+    _check_roles(targets, private, group, one_row_per_person)
+    dataset = load_dataset(
+        data,
+        labels=labels,
+        columns=[*targets, *private],
+        group=group,
+        size=size,
+        seed=seed,
+        skip_bad=skip_bad,
+        progress=progress,
+    )
+    return Examples(
+        Path(name).resolve().stem,
+        dataset.images,
+        dataset.preparation,
+        {column: dataset.columns[column] for column in targets},
+        {column: dataset.columns[column] for column in private},
+        _people(dataset.groups, len(dataset.images), one_row_per_person),
+        dataset.split,
+        dataset.fingerprint,
+        _is_celeba(name),
+        dataset.notes,
+    )
+
+
+def load_features(
+    features: str | Path,
+    labels: str | Path,
+    *,
+    targets: Sequence[str],
+    private: Sequence[str],
+    group: str | None = None,
+    one_row_per_person: bool = False,
+    seed: int = 0,
+) -> Examples:
+    """Features to train on. Row i of the table describes their row i. See `load_images`."""
+    _check_roles(targets, private, group, one_row_per_person)
+    inputs = read_features(features)
+    table = read_labels(Path(labels), [*targets, *private], group=group, rows=len(inputs))
+    split, split_notes = split_rows(table, seed)
+    inputs = inputs if len(table.rows) == len(inputs) else inputs[table.rows]
+    arrays = [inputs, split, table.groups, *(column.codes for column in table.columns.values())]
+    return Examples(
+        Path(features).stem,
+        inputs,
+        None,
+        {column: table.columns[column] for column in targets},
+        {column: table.columns[column] for column in private},
+        _people(table.groups, len(inputs), one_row_per_person),
+        split,
+        digest(crc32(np.ascontiguousarray(a).data) for a in arrays if a is not None),
+        False,
+        table.notes + split_notes,
+    )
+
+
+def _check_roles(
+    targets: Sequence[str], private: Sequence[str], group: str | None, one_row_per_person: bool
+) -> None:
+    if not targets:
+        raise JaxprivError("Name the label to keep with --target, and any to hide with --private.")
+    if both := [name for name in targets if name in private]:
+        raise JaxprivError(f"{both[0]!r} cannot be both a target and private.")
+    if group is not None and one_row_per_person:
+        raise JaxprivError("Pass --group or --one-row-per-person, not both.")
+
+
+def _people(groups: np.ndarray | None, rows: int, one_row_per_person: bool) -> np.ndarray | None:
+    if not one_row_per_person:
+        return groups
+    if groups is not None and (people := len(np.unique(groups))) < rows:
+        raise JaxprivError(
+            f"--one-row-per-person is not true: the data has {rows:,} rows of {people:,} people."
+        )
+    return np.arange(rows)
+
+
+def _is_celeba(data: str) -> bool:
+    path = Path(data).expanduser()
+    if path.is_dir() and celeba.find(path, celeba.ATTRIBUTES) is not None:
+        return True
+    return path.name in celeba.IMAGES or "celeb_a" in data

@@ -1,0 +1,137 @@
+"""Files in, files out: the client's ``encode`` and the server's ``classify``."""
+
+import contextlib
+import csv
+import itertools
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpriv.data.features import FEATURE_SUFFIXES, read_features
+from jaxpriv.data.images import Progress, list_images, read_batches
+from jaxpriv.data.numbers import is_number
+from jaxpriv.errors import JaxprivError
+from jaxpriv.pipeline.model import BATCH_SIZE, Model, encode_pixels, load_model
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Encoded(NamedTuple):
+    """The templates, the file behind each (None for features), and a count of skipped files."""
+
+    templates: np.ndarray
+    files: list[str] | None
+    skipped: int
+
+
+def encode(
+    run: str | Path,
+    inputs: str | Path | Sequence[str | Path],
+    out: str | Path,
+    *,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+) -> Encoded:
+    """Writes the templates of images or features to ``out``, the only file to share.
+
+    Images go in a secret random order, which only ``NAME.rows.csv`` beside ``NAME.npy`` records.
+    An earlier record is kept under a numbered name. Features keep their order.
+
+    Args:
+        run: A finished run folder.
+        inputs: A folder, a zip or image files; for a run on features, one feature file.
+        out: A ``.npy`` file.
+        skip_bad: Leave out and count unreadable images.
+        progress: Called with a task's name, how much is done and the total.
+    """
+    paths = [Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+    out = _output(out, ".npy", paths)
+    model = load_model(run)
+    are_features = len(paths) == 1 and paths[0].suffix.lower() in FEATURE_SUFFIXES
+    if are_features != (model.preparation is None):
+        kind = "images" if are_features else "features, so it takes one feature file"
+        raise JaxprivError(f"{run} cannot encode {paths[0]}: it was trained on {kind}.")
+    if are_features:
+        encoded = Encoded(model.protect(read_features(paths[0])), None, 0)
+    else:
+        encoded = _encode_images(model, paths, skip_bad, progress)
+
+    order = out.with_suffix(".rows.csv")
+    with _replacing(out) as draft, contextlib.ExitStack() as later:
+        np.save(draft, encoded.templates)
+        if encoded.files is not None:
+            # "./" names the same file, and keeps a spreadsheet from running the name.
+            names = (["./" * name.startswith(_FORMULA_STARTS) + name] for name in encoded.files)
+            order_draft = later.enter_context(_replacing(order))
+            _write_csv(order_draft, [["file"], *names])
+            order_draft.chmod(0o600)
+        if order.exists():  # It may be the only key to templates that were sent already.
+            numbered = (out.with_suffix(f".rows.{i}.csv") for i in itertools.count(1))
+            order.rename(next(path for path in numbered if not path.exists()))
+    return encoded
+
+
+def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[str, np.ndarray]:
+    """Writes a CSV with a row per template and a column per target, and returns the columns."""
+    out = _output(out, ".csv", [Path(templates), Path(templates).with_suffix(".rows.csv")])
+    predictions = load_model(run).predict(read_features(templates))
+    columns = ([name, *values] for name, values in predictions.items())
+    with _replacing(out) as draft:
+        _write_csv(draft, zip(*(map(_as_text, column) for column in columns), strict=True))
+    return predictions
+
+
+def _encode_images(
+    model: Model, paths: list[Path], skip_bad: bool, progress: Progress | None
+) -> Encoded:
+    assert model.preparation is not None
+    images = list_images(paths)
+    batches = read_batches(images, model.preparation, BATCH_SIZE, skip_bad=skip_bad)
+    files: list[str] = []
+
+    def pixels() -> Iterator[np.ndarray]:
+        for names, batch in batches:
+            yield batch
+            files.extend(names)
+            if progress is not None:
+                progress("Encoding", len(files), len(images))
+
+    templates = model.protect(encode_pixels(model.config, model.weights["encoder"], pixels()))
+    # From the operating system, since the seed is no secret.
+    order = secrets.SystemRandom().sample(range(len(files)), len(files))
+    return Encoded(templates[order], [files[row] for row in order], len(images) - len(files))
+
+
+def _output(out: str | Path, suffix: str, inputs: Sequence[Path]) -> Path:
+    out = Path(out)
+    if out.is_dir() or out.suffix != suffix:
+        raise JaxprivError(f"--out must name a {suffix} file; got {out}.")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise JaxprivError(f"--out would overwrite the input {out}.")
+    return out
+
+
+def _as_text(label: str) -> str:
+    """The label, behind an apostrophe if a spreadsheet would run it. Lone signs are harmless."""
+    is_formula = label.startswith(_FORMULA_STARTS) and len(label) > 1 and not is_number(label)
+    return f"'{label}" if is_formula else label
+
+
+def _write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file, lineterminator=os.linesep).writerows(rows)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the place of ``path`` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        draft.replace(path)

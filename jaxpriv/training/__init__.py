@@ -1,0 +1,1 @@
+"""States, pure train steps, and the one loop that runs them."""

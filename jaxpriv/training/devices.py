@@ -1,0 +1,114 @@
+"""Runs a stage's steps under ``jit`` on one device or ``pmap`` on several, and feeds them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpriv.config import Schedule
+from jaxpriv.errors import JaxprivError
+from jaxpriv.training.stages import Stage
+from jaxpriv.training.state import Batch, Metrics, State
+
+AXIS = "batch"
+_RESIDENT_SHARE = 0.3
+_RESIDENT_BYTES_ON_CPU = 2**30
+_FEWEST_ROWS = 4  # The unbiased measures of dependence need as many.
+
+Devices = Sequence[Any]
+
+
+def fit_batch(schedule: Schedule, rows: int, devices: int) -> Schedule:
+    """Refuses a batch that the devices cannot share, and shrinks one larger than the data."""
+    size = schedule.batch_size
+    if size % devices:
+        raise JaxprivError(
+            f"A batch of {size} rows cannot be split evenly over {devices} devices. "
+            f"Pass a multiple of {devices}, such as --batch-size {size + -size % devices}."
+        )
+    size = min(size, rows - rows % devices)
+    if size < _FEWEST_ROWS:
+        raise JaxprivError(
+            f"A batch needs at least {max(_FEWEST_ROWS, devices)} rows, but the batch size is "
+            f"{schedule.batch_size} and there are {rows} training rows."
+        )
+    return schedule.replace(batch_size=size)
+
+
+def resident_limit(device: Any) -> int:
+    """The bytes of data to keep on a device. Free memory plays no part, so a rerun picks alike."""
+    memory = (device.memory_stats() or {}).get("bytes_limit")
+    return int(_RESIDENT_SHARE * memory) if memory else _RESIDENT_BYTES_ON_CPU
+
+
+def run_steps(
+    stage: Stage, state: State, devices: Devices, *, resident: bool | None = None
+) -> Iterator[tuple[int, State, Metrics]]:
+    """Yields the steps done, the state and the metrics after each call, without waiting for them.
+
+    A state is donated to the next call, so it is valid only until the iterator moves on.
+
+    Args:
+        resident: Keep the data on the devices, and not stream it. By default, if it fits.
+    """
+    batches, start = stage.batches, int(state.step)
+    if start >= stage.steps:
+        return
+    if resident is None:
+        resident = batches.nbytes <= resident_limit(devices[0])
+    step = stage.make_step(AXIS if len(devices) > 1 else None)
+    state = _replicate(state, devices)
+    if not resident:
+        call = _compile(lambda state, _, batch: step(state, batch), devices)
+        for done, batch in enumerate(batches.stream(start, stage.steps), start + 1):
+            state, metrics = call(state, None, batch)
+            yield done, state, metrics
+        return
+
+    # Flat rows, because accelerators pad a last axis of three channels.
+    shapes = {name: array.shape[1:] for name, array in batches.arrays.items()}
+    data = {
+        name: _replicate(array.reshape(len(array), math.prod(shapes[name])), devices)
+        for name, array in batches.take(slice(None)).items()
+    }
+
+    def one_step(state: State, data: Batch, positions: jax.Array) -> tuple[State, Metrics]:
+        batch = {k: v[positions].reshape(len(positions), *shapes[k]) for k, v in data.items()}
+        return step(state, batch)
+
+    def one_epoch(state: State, data: Batch, positions: jax.Array) -> tuple[State, Metrics]:
+        state, metrics = jax.lax.scan(lambda s, p: one_step(s, data, p), state, positions.T)
+        return state, {name: values.mean() for name, values in metrics.items()}
+
+    call = _compile(one_epoch if stage.scan else one_step, devices)
+    length = batches.per_epoch if stage.scan else 1
+    for first in range(start, stage.steps, length):
+        positions = np.column_stack([batches.positions(first + i) for i in range(length)])
+        state, metrics = call(state, data, positions if stage.scan else positions[:, 0])
+        yield first + length, state, metrics
+
+
+def _replicate(tree: Any, devices: Devices) -> Any:
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.P())
+    return jax.device_put(tree, everywhere if len(devices) > 1 else devices[0])
+
+
+def _compile(function: Callable, devices: Devices) -> Callable:
+    """For ``function(state, shared, rows)``: each device gets its part of ``rows``."""
+    if len(devices) == 1:
+        return jax.jit(function, donate_argnums=0)
+    mapped = jax.pmap(
+        function, AXIS, in_axes=(None, None, 0), out_axes=None, devices=devices, donate_argnums=0
+    )
+
+    def call(state: State, shared: Any, rows: Any) -> tuple[State, Metrics]:
+        parts = jax.tree.map(
+            lambda a: a.reshape(len(devices), len(a) // len(devices), *a.shape[1:]), rows
+        )
+        # CPU devices share a thread pool, where a later step can starve an earlier one's collective.
+        return mapped(jax.block_until_ready(state) if on_cpu else state, shared, parts)
+
+    on_cpu = devices[0].platform == "cpu"
+    return call

@@ -1,0 +1,31 @@
+"""Settings of the whole process that make training faster. Commands apply them; imports do not."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_compilations(folder: Path) -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def keep_scratch_memory() -> None:
+    """Has glibc reuse XLA's scratch memory on the CPU. Call it before the first computation.
+
+    Otherwise each step's scratch is mapped afresh, and the page faults rival the arithmetic.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # Only the main thread's heap can hold large blocks, so steps must be launched from it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if jax.default_backend() == "cpu":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
