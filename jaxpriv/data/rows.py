@@ -14,6 +14,7 @@ import charset_normalizer
 from jaxpriv.errors import JaxprivError
 
 MAX_TABLE_BYTES = 2**30
+MAX_TABLE_ROWS = 10_000_000
 MAX_TABLE_CELLS = 100_000_000
 
 File = Path | zipfile.Path
@@ -48,7 +49,7 @@ def read_rows(file: File) -> Iterator[Row]:
         refuse_web_page(file)
         for line, row in reader.get(suffix, _text_rows)(file, _read_bytes(file)):
             cells += len(row)
-            _check_cells(file, cells)
+            check_extent(file, line, cells)
             if any(map(str.strip, row)):
                 yield line, row
     except JaxprivError:
@@ -68,7 +69,10 @@ def _check_bytes(file: File, size: int) -> None:
         raise JaxprivError(f"{file} holds {size:,} bytes; a table may hold {MAX_TABLE_BYTES:,}.")
 
 
-def _check_cells(file: File, cells: int) -> None:
+def check_extent(file: File, rows: int, cells: int) -> None:
+    """Refuses a table with too many rows or cells."""
+    if rows > MAX_TABLE_ROWS:
+        raise JaxprivError(f"{file} has more rows than the {MAX_TABLE_ROWS:,} a table may have.")
     if cells > MAX_TABLE_CELLS:
         raise JaxprivError(f"{file} has more cells than the {MAX_TABLE_CELLS:,} a table may have.")
 
@@ -90,6 +94,8 @@ def _text_rows(file: File, content: bytes) -> Iterator[Row]:
     separator = _find_separator(
         sample, spaces=savetxt or file.suffix.lower() not in (".csv", ".tsv")
     )
+    # Counting is far quicker than parsing, so a table past the limits is refused at once.
+    check_extent(file, text.count("\n"), 0 if separator == " " else text.count(separator))
     if separator == " ":
         # Without this, runs of spaces and tabs that align columns would count as empty cells.
         spaced = (line.replace("\t", " ").strip() for line in lines())
@@ -156,7 +162,8 @@ def _parquet_rows(file: File, content: bytes) -> Iterator[Row]:
     import pyarrow.parquet
 
     parquet = pyarrow.parquet.ParquetFile(io.BytesIO(content))
-    _check_cells(file, parquet.metadata.num_rows * parquet.metadata.num_columns)
+    count = parquet.metadata.num_rows
+    check_extent(file, count, count * parquet.metadata.num_columns)
     schema = parquet.schema_arrow
     # pandas stores its index last, and shows it first.
     index = (schema.pandas_metadata or {}).get("index_columns", [])

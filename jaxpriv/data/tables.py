@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from jaxpriv.data.names import is_image_name, match_names
-from jaxpriv.data.rows import File, Row, read_rows
+from jaxpriv.data.rows import File, Row, check_extent, read_rows
 from jaxpriv.errors import JaxprivError
 
 _FILE_COLUMNS = ("file", "file_name", "filename", "image_id", "image", "path")
@@ -87,11 +87,12 @@ class Table:
         raise JaxprivError(f"{self.source} has no column {name!r}.{advice} Its columns: {shown}.")
 
     def file_names(self) -> list[str]:
-        """The first column, unless another one holds the names of image files and it does not."""
+        """The first column, unless it has no image names and a column called ``file`` has."""
         with_images = [i for i, cell in enumerate(self.cells[0]) if is_image_name(cell)]
         named = [i for i, title in enumerate(self.header) if _names_files(title)]
+        certain = [i for i in with_images if i == 0 or i in named]
         # An untitled first column may be the row number that pandas and R write.
-        index = [*with_images, *([] if self.header[0] else named), 0][0]
+        index = [*certain, *([] if self.header[0] else with_images + named), 0][0]
         names = self.cells[:, index].tolist()
         if "" in names:
             raise JaxprivError(f"{self.place(names.index(''))} names no file.")
@@ -162,6 +163,7 @@ def read_table(file: File, wanted: Sequence[str] = (), *, titles: Sequence[str] 
         header = ["", *header] if not _names_files(header[0]) else header
     if is_celeba and header[0] in ("", "image_id") and int(promised) != len(body):
         raise JaxprivError(f"{file}, line 1 promises {promised} rows, but {len(body)} follow.")
+    check_extent(file, len(body), len(body) * len(header))
     cells = np.full((len(body), len(header)), "", dtype=object)
     for index, (line, row) in enumerate(body):
         if any(row[len(header) :]) or (is_celeba and len(row) < len(header)):

@@ -35,6 +35,8 @@ def assert_clean(path):
         CLEAN.replace("-1", "FALSE").replace(",1", ",true"),
         CLEAN.replace("-1", "no").replace(",1,B", ",Yes,B").replace(",1", ",yes "),
         CLEAN.replace(".jpg", ""),
+        "name,Male,City,mask\na,-1,Zürich,b.png\nb,1,Bern,c.png\nc,1,Zürich,a.png\n",
+        "n,Male,City,filename\n1,-1,Zürich,a.jpg\n2,1,Bern,b.jpg\n3,1,Zürich,c.jpg\n",
         CLEAN.replace("\n", "\nC:\\photos\\", 3),
         '"file","Male","City"\n"c.jpg","1","Zürich"\n"b.jpg",1,Bern\na.jpg,-1,"Zürich"\n',
         ",file,Male,City\n0,a.jpg,-1,Zürich\n1,b.jpg,1,Bern\n2,c.jpg,1,Zürich\n",
@@ -168,7 +170,12 @@ def test_a_continuous_column_is_refused_or_binned_on_request(write):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(rows, "MAX_TABLE_BYTES"), (rows, "MAX_TABLE_CELLS"), (columns, "MAX_CLASSES")],
+    [
+        (rows, "MAX_TABLE_BYTES"),
+        (rows, "MAX_TABLE_ROWS"),
+        (rows, "MAX_TABLE_CELLS"),
+        (columns, "MAX_CLASSES"),
+    ],
 )
 def test_limits_are_enforced(write, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 1)

@@ -97,6 +97,41 @@ def test_by_name_and_by_directory_without_tensorflow(data_dir, name):
     assert "tensorflow" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    ("name", "column", "shape", "classes"),
+    [
+        ("mnist", "label", (28, 28, 1), ("0", "1")),
+        ("fashion_mnist", "label", (28, 28, 1), ("T-shirt/top", "Trouser")),
+        ("cifar10", "label", (32, 32, 3), ("0", "1")),  # Its names come with the download.
+        ("celeb_a", "Male", (64, 64, 3), ("False", "True")),
+    ],
+)
+def test_built_in_datasets_by_name_with_made_up_records(name, column, shape, classes):
+    builder = tfds.builder(name, file_format="array_record")
+    builder.data_path.mkdir(parents=True)
+
+    def made_up(feature, number):
+        if isinstance(feature, tfds.features.FeaturesDict):
+            return {
+                key: number if key == "Identity_No" else made_up(inner, number)
+                for key, inner in feature.items()
+            }
+        if isinstance(feature, tfds.features.Image):
+            return Image.new("L", feature.shape[1::-1], 200 * (number % 2))
+        return str(number) if isinstance(feature, tfds.features.Text) else number % 2
+
+    writer = tfds.core.SequentialWriter(builder.info, 4, file_format="array_record")
+    writer.initialize_splits(["train"])
+    writer.add_examples({"train": [made_up(builder.info.features, n) for n in range(6)]})
+    writer.close_all()
+    data = load_dataset(name, columns=[column])
+    assert data.images.shape == (6, *shape)
+    assert data.columns[column].classes == classes
+    assert data.columns[column].codes.tolist() == [0, 1] * 3
+    assert data.images[:, 0, 0, 0].tolist() == [0, 200] * 3
+    assert (data.groups is not None) == (name == "celeb_a")
+
+
 def test_tfrecord_files_are_read_without_tensorflow(data_dir):
     load_dataset("toy_faces")
     folder = data_dir / "toy_faces/1.0.0"
