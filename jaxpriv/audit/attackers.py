@@ -1,5 +1,6 @@
 """The attackers. Each maps a matrix of all rows and a lesson to log-odds for the asked rows."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,7 @@ from jaxpriv.stats.splits import combine
 
 Attacker = Callable[[Lesson], np.ndarray]
 
-_INVERSE_PENALTIES = (1e-3, 1e-2, 1e-1, 1e1)
+_INVERSE_PENALTIES = (3e-4, 2e-3, 1e-2, 1e-1, 1e1)
 _MAX_TREES = 120
 _MAX_REFERENCE_ROWS = 4096  # Keeps the search linear in the rows.
 _NEIGHBOURS = (1, 5, 25)
@@ -55,18 +56,31 @@ def quick_attackers(views: Views, value: np.ndarray) -> dict[str, Attacker]:
 
 
 def linear(view: np.ndarray, lesson: Lesson) -> np.ndarray:
-    """Logistic regression, with the penalty relaxed for as long as the validation rows gain."""
-    train, asked = (np.hstack([view[r], lesson.targets[r]]) for r in (lesson.train, lesson.asked))
-    model = LogisticRegression(warm_start=True, max_iter=40, tol=1e-3)
-    path: list[np.ndarray] = []
-    for inverse_penalty in _INVERSE_PENALTIES:
+    """Logistic regression, with the penalty relaxed for as long as the validation rows gain.
+
+    The test rows are answered after a last fit that includes the validation rows.
+    """
+    rows = np.concatenate([lesson.train, lesson.asked])
+    x = np.hstack([view[rows], lesson.targets[rows]])
+    train, known = len(lesson.train), len(lesson.train) + len(lesson.validation)
+    secret = np.concatenate([lesson.secret, lesson.validation_secret])
+    weight = np.concatenate([lesson.weight, lesson.validation_weight * len(lesson.validation)])
+
+    def fit(model: LogisticRegression, stop: int) -> LogisticRegression:
+        # The warm start needs the same classes as before.
+        usable = weight[:stop] * np.isin(secret[:stop], lesson.secret)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.set_params(C=inverse_penalty).fit(train, lesson.secret, lesson.weight)
-        scores = _log_odds(model, asked, lesson.classes)
-        if path and lesson.validation_loss(scores) > lesson.validation_loss(path[-1]):
+            return model.fit(x[:stop], np.where(usable, secret[:stop], secret[0]), usable)
+
+    model = LogisticRegression(warm_start=True, max_iter=40, tol=1e-3)
+    best_loss = np.inf
+    for inverse_penalty in _INVERSE_PENALTIES:
+        trial = fit(copy.deepcopy(model).set_params(C=inverse_penalty), train)
+        scores = _log_odds(trial, x[train:known], lesson.classes)
+        if (loss := lesson.validation_loss(scores)) > best_loss:
             break
-        path.append(scores)
-    return path[-1]
+        model, best_loss, best_scores = trial, loss, scores
+    return np.vstack([best_scores, _log_odds(fit(model, known), x[known:], lesson.classes)])
 
 
 def trees(view: np.ndarray, lesson: Lesson) -> np.ndarray:
@@ -121,7 +135,10 @@ def look_up(value: np.ndarray, lesson: Lesson) -> np.ndarray:
     key = combine(value, lesson.combination)
     counts = np.zeros((key.max() + 1, lesson.classes))
     np.add.at(counts, (key[lesson.train], lesson.secret), lesson.weight)
-    return np.log(counts[key[lesson.asked]] + 1)
+    held_out = counts[key[lesson.validation]]
+    weight = lesson.validation_weight * len(held_out)
+    np.add.at(counts, (key[lesson.validation], lesson.validation_secret), weight)
+    return np.log(np.vstack([held_out, counts[key[lesson.asked[len(held_out) :]]]]) + 1)
 
 
 def _log_odds(

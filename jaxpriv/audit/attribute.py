@@ -25,9 +25,9 @@ _BELOW_CHANCE = (
 )
 
 
-def combine_targets(targets: Mapping[str, Labels], rows: int) -> np.ndarray:
-    """A number for each row's combination of target values."""
-    return combine(np.zeros(rows, np.int64), *(labels.codes for labels in targets.values()))
+def combine_labels(columns: Mapping[str, Labels], rows: int) -> np.ndarray:
+    """A number for each row's combination of the columns' values."""
+    return combine(np.zeros(rows, np.int64), *(labels.codes for labels in columns.values()))
 
 
 def attack_attribute(
@@ -41,7 +41,7 @@ def attack_attribute(
 ) -> AttributeLeak:
     """Cross-fits every attacker and the controls. Calls `tick` at most `ATTRIBUTE_STEPS` times."""
     secret, chance = private.codes, 1 / len(private.classes)
-    combination = combine_targets(targets, len(secret))
+    combination = combine_labels(targets, len(secret))
     cells = leak.Cells(secret, combination, rows.person, len(private.classes))
     splits = split_by_person(rows.person, cells.cell, rng)
     guesses = cross_fit(all_attackers(views, rows.value), cells, splits, rng, tick)

@@ -13,7 +13,7 @@ from jaxpriv.audit.reconstruction import MIN_DRAWN_PEOPLE, reconstruct
 from jaxpriv.audit.results import Audit, Exhibits, TargetScore
 from jaxpriv.audit.views import make_views
 from jaxpriv.errors import JaxprivError
-from jaxpriv.stats.splits import FOLDS, Rows, combine, relate_rows, sample_people
+from jaxpriv.stats.splits import FOLDS, Rows, relate_rows, sample_people
 
 _MAP_POINTS = 500
 _MAP_COLUMNS = 32
@@ -35,7 +35,8 @@ def audit(
 
     Args:
         features: One row per record, from people whom the encoder never saw.
-        private: The attributes to hide, by name, each with one value of any type per row.
+        private: The attributes to hide, by name, each with one value of any type per row. It
+            may be empty if there are images.
         targets: The labels shared on purpose. The leak counts only what lies beyond them.
         groups: Each row's person. Splits and intervals then go by person, and linking is tested.
         images: The uint8 images behind the rows, (n, h, w, 1 or 3), for the reconstruction attack.
@@ -56,6 +57,10 @@ def audit(
     hidden, kept = inputs.check_columns(private, {} if targets is None else targets, len(x))
     people = None if groups is None else inputs.number_values("groups", groups, len(x)).codes
     pixels = None if images is None else inputs.check_images(images, len(x))
+    if not hidden and pixels is None:
+        raise JaxprivError(
+            "There is nothing to attack: give at least one private attribute or images."
+        )
     if gan is not None:
         if pixels is None:
             raise JaxprivError("The paper's decoder needs the images.")
@@ -78,9 +83,9 @@ def audit(
 
     tick()
     labels = {**hidden, **kept}
-    rows = relate_rows(x, combine(*(each.codes for each in labels.values())), people)
+    rows = relate_rows(x, attribute.combine_labels(labels, len(x)), people)
     views = make_views(x)
-    combination = attribute.combine_targets(kept, len(x))
+    combination = attribute.combine_labels(kept, len(x))
     leaks = {
         name: attribute.attack_attribute(x, views, rows, secret, kept, stream(0), tick)
         for name, secret in hidden.items()

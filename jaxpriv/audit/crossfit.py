@@ -12,7 +12,8 @@ from jaxpriv.stats.leak import Cells
 from jaxpriv.stats.splits import Split
 
 _MIN_SAY = 1e-3  # With no evidence for any attacker, the blend still guesses from all of them.
-_SHRINKAGE = 2.0
+# Strong shrinkage steadies the mix on few rows; a second, freer fit restores its confidence.
+_MIX_SHRINKAGE, _SCALE_SHRINKAGE = 40.0, 0.1
 
 
 class Guesses(NamedTuple):
@@ -48,18 +49,19 @@ def cross_fit(
             scores = np.stack([attack(lesson) for attack in attackers.values()], dtype=np.float64)
             scores -= scores.mean(axis=2, keepdims=True)
             held_out = scores[:, len(lesson.validation) :]
-            log_odds[split.test] = np.tensordot(_blend(scores, lesson), held_out, axes=1)
+            blended = _blend(_blend(scores, lesson, _MIX_SHRINKAGE)[None], lesson, _SCALE_SHRINKAGE)
+            log_odds[split.test] = blended[len(lesson.validation) :]
             for guesses, own in zip(by_attacker.values(), held_out, strict=True):
                 guesses[split.test] = cells.guess(own, split.test)
         tick()
     return Guesses(special.log_softmax(log_odds, axis=1), by_attacker, counts, rarity)
 
 
-def _blend(scores: np.ndarray, lesson: Lesson) -> np.ndarray:
-    """Each attacker's say. It can all go to the best one, and a mix is often better still."""
-    scores = scores[:, : len(lesson.validation)]
+def _blend(all_scores: np.ndarray, lesson: Lesson, shrinkage: float) -> np.ndarray:
+    """The best positive mix of attackers. It can be one alone, and is often better than any."""
+    scores = all_scores[:, : len(lesson.validation)]
     truth = np.eye(lesson.classes)[lesson.validation_secret]
-    penalty = _SHRINKAGE * np.sum(lesson.validation_weight**2)
+    penalty = shrinkage * np.sum(lesson.validation_weight**2)
 
     def objective(say: np.ndarray) -> tuple[float, np.ndarray]:
         blended = np.tensordot(say, scores, axes=1)
@@ -68,4 +70,5 @@ def _blend(scores: np.ndarray, lesson: Lesson) -> np.ndarray:
         return lesson.validation_loss(blended) + penalty * say @ say / 2, gradient + penalty * say
 
     start = np.full(len(scores), 1 / len(scores))
-    return optimize.minimize(objective, start, jac=True, bounds=optimize.Bounds(_MIN_SAY, np.inf)).x
+    fitted = optimize.minimize(objective, start, jac=True, bounds=optimize.Bounds(_MIN_SAY, np.inf))
+    return np.tensordot(fitted.x, all_scores, axes=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ import optax
 from jaxpriv.audit.chunks import in_chunks
 from jaxpriv.audit.decoders import Decoder, to_pixels
 from jaxpriv.config import Schedule
+from jaxpriv.data.batches import Batches
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.decoder import Discriminator, Generator
 from jaxpriv.models.vgg import Blocks, load_vgg, vgg_features
+from jaxpriv.training.devices import fit_batch, run_steps
+from jaxpriv.training.stages import Stage
 from jaxpriv.training.state import (
     Batch,
     Metrics,
@@ -32,6 +35,7 @@ from jaxpriv.training.state import (
 _VGG_WEIGHT, _ADVERSARIAL_WEIGHT = 0.006, 0.001
 _LEARNING_RATE, _WEIGHT_DECAY = 1e-3, 0.05
 _DRAW_ROWS = 64
+_STEPS_PER_REPORT = 10
 
 
 @dataclass(frozen=True)
@@ -113,31 +117,44 @@ def gan_decoder(
         Generator(images.shape[1:], attack.width),
         Discriminator(attack.width),
     )
-    batch_size = min(attack.batch_size, len(train))
-    schedule = Schedule(attack.epochs, batch_size, "adamw", _LEARNING_RATE, _WEIGHT_DECAY)
+    # CPU devices share the same cores, so splitting a batch over them gains nothing.
+    devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
+    schedule = Schedule(attack.epochs, attack.batch_size, "adamw", _LEARNING_RATE, _WEIGHT_DECAY)
+    schedule = fit_batch(schedule, len(train), len(devices))
     steps = schedule.steps(len(train))
     tx = make_optimizer(schedule, steps)
 
     @jax.jit
-    def start(key: jax.Array) -> State:
-        keys = jax.random.split(key, 3)
+    def start(vgg: Blocks) -> State:
+        keys = jax.random.split(jax.random.PRNGKey(seed), 3)
         params = {
             "generator": generator.init(keys[0], features[:1]),
             "discriminator": discriminator.init(keys[1], images[:1].astype(np.float32)),
         }
-        return new_state(keys[2], params, {}, tx)
+        state = new_state(keys[2], params, {}, tx)
+        return state._replace(params=params | {"vgg": vgg})
 
-    state = start(jax.random.PRNGKey(seed))
-    state = state._replace(params=state.params | {"vgg": attack.perceptual_weights})
-    step = jax.jit(make_gan_step(generator, discriminator, tx))
-    rng = np.random.default_rng(seed)
-    for number in range(steps):
-        rows = rng.choice(train, batch_size, replace=False)
-        state, _ = step(state, {"features": features[rows], "images": images[rows]})
+    stage = Stage(
+        "decoder",
+        partial(start, attack.perceptual_weights),
+        partial(make_gan_step, generator, discriminator, tx),
+        Batches({"features": features, "images": images}, train, schedule.batch_size, seed),
+        steps,
+        scan=False,
+    )
+    # No checkpoints: the attacker's weights are made from the user's images, and are thrown away.
+    for done, state, metrics in run_steps(stage, stage.init(), devices):
+        if done % _STEPS_PER_REPORT and done < steps:
+            continue
+        if not np.isfinite(metrics["loss"]):
+            raise JaxprivError(f"The paper's decoder reached a NaN loss by step {done} of {steps}.")
+        if progress is not None:
+            progress("Training the decoder", done, steps)
+        if done == steps:
+            weights = jax.device_get(state.params["generator"])
     apply = jax.jit(generator.apply)
 
     def draw(rows: np.ndarray) -> np.ndarray:
-        weights = state.params["generator"]
         return to_pixels(255 * in_chunks(lambda r: apply(weights, features[r]), rows, _DRAW_ROWS))
 
     return draw

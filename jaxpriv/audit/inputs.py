@@ -84,8 +84,6 @@ def check_columns(
         {str(name): _check_labels(name, values, rows) for name, values in columns.items()}
         for columns in (private, targets)
     )
-    if not hidden:
-        raise JaxprivError("Name at least one private attribute.")
     for name, labels in hidden.items():
         if name in kept:
             raise JaxprivError(f"{name!r} cannot be both a target and private.")

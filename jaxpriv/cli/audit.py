@@ -58,6 +58,10 @@ def audit(
         raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {max_leak}.")
     if any(place.is_file() for place in (out, *out.parents)):
         raise JaxprivError(f"--out must be a folder, but a file is in the way of {out}.")
+    if (out / "run.json").exists():
+        raise JaxprivError(
+            f"{out} is a run folder, whose own audit would be lost. Use another --out."
+        )
     options: dict[str, Any] = {"vgg": vgg, "epochs": decoder_epochs}
     given = {name: value for name, value in options.items() if value is not None}
     if given and decoder is not Decoder.PAPER:

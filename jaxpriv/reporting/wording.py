@@ -37,6 +37,8 @@ def headline(figures: Mapping[str, Any]) -> tuple[str, str]:
         return [name for name, found in figures["private"].items() if found["verdict"] == verdict]
 
     leaked, unclear, clean = named("leak"), named("too little data"), named("no leak found")
+    if not figures["private"] and not images_leak(figures):
+        (unclear if figures["reconstruction"] is None else clean).append("the images")
     given_away = leaked + ["part of the images"] * images_leak(figures)
     given_away += ["which rows belong to one person"] * people_link(figures)
     clauses = [

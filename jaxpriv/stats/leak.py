@@ -18,6 +18,9 @@ MIN_PEOPLE_TO_PASS = 50
 # Each fold trains on the rows that score the others, so their errors are correlated and the
 # variance is larger than that of independent draws. experiments/audit_false_alarms.py measures it.
 _CROSS_FIT_VARIANCE = 1.2
+# The correlation peaks when all attackers fit the same accident of the sample, as they do on a code
+# that holds nothing: the variance then nearly doubles. Chance is ruled out only against that.
+_FURTHER_VARIANCE_AT_CHANCE = 1.5
 _PRIOR_ROWS = 2  # Draws a small cell's recall towards the common one.
 
 
@@ -101,6 +104,8 @@ def estimate_leak(cells: Cells, guess: np.ndarray, rows: np.ndarray | None = Non
     inflation = shown / (leak * (1 - leak)) if 0 < leak < 1 and shown > 1e-12 else 1.0
     people = len(np.unique(person))
     low = intervals.wilson(leak, draws / inflation, people)[0]
+    if intervals.wilson(leak, draws / inflation / _FURTHER_VARIANCE_AT_CHANCE, people)[0] <= chance:
+        low = min(low, chance)
     # An attacker who always gives one answer shows no variance, and proves nothing by it.
     inflation = max(inflation, at_chance / (chance * (1 - chance)))
     high = intervals.wilson(max(leak, chance), draws / inflation, people)[1]

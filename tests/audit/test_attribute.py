@@ -1,9 +1,15 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.stats import ortho_group
 
 from jaxpriv.audit import attribute, audit, controls
+from jaxpriv.audit.attackers import look_up
+from jaxpriv.audit.crossfit import cross_fit
 from jaxpriv.errors import JaxprivError
+from jaxpriv.stats.leak import Cells, estimate_leak
+from jaxpriv.stats.splits import split_by_person
 
 
 @pytest.fixture
@@ -118,6 +124,18 @@ def test_a_finite_code_is_attacked_by_looking_it_up(rng, bias):
     found = attack(rng.normal(size=(64, 4))[word], secret, groups=np.arange(4000) // 2)
     assert found.verdict == ("leak" if bias else "no leak found")
     assert found.leak == pytest.approx(0.5 + bias, abs=0.025)
+
+
+def test_a_code_that_holds_nothing_rarely_raises_an_alarm():
+    """The look-up alone is the worst case: every fold learns the same accidents."""
+    alarms = 0
+    for rng in map(np.random.default_rng, range(150)):
+        word, secret, person = rng.integers(32, size=400), rng.integers(2, size=400), np.arange(400)
+        cells = Cells(secret, np.zeros_like(secret), person, 2)
+        splits = split_by_person(person, cells.cell, rng)
+        guesses = cross_fit({"look-up": partial(look_up, word)}, cells, splits, rng, lambda: None)
+        alarms += estimate_leak(cells, guesses.log_odds.argmax(axis=1)).low > 0.5
+    assert alarms <= 8
 
 
 def test_what_the_targets_give_away_counts_in_the_total_only(rng):

@@ -55,6 +55,16 @@ def test_the_page_can_leave_the_images_out_and_the_json_never_has_them(result, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["audit.json", "report.html"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "sentence"), [(200, "found no leak of the images."), (10, "not enough to tell")]
+)
+def test_images_alone_can_be_audited(tmp_path, rows, sentence):
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(rows, 8, 8), dtype=np.uint8)
+    write_report(audit(rng.normal(size=rows), {}, images=images), tmp_path)
+    assert sentence in Page(tmp_path / "report.html").text
+
+
 def test_the_headline_is_as_grave_as_the_worst_finding():
     figures = {
         "private": {"Age": {"verdict": "no leak found"}},
