@@ -1,6 +1,7 @@
 """The cells of a text table, workbook or parquet file, row by row, as text."""
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -96,28 +97,22 @@ def _text_rows(file: File, content: bytes) -> Iterator[Row]:
     )
     # Counting is far quicker than parsing, so a table past the limits is refused at once.
     check_extent(file, text.count("\n"), 0 if separator == " " else text.count(separator))
-    if separator == " ":
-        # Without this, runs of spaces and tabs that align columns would count as empty cells.
-        spaced = (line.replace("\t", " ").strip() for line in lines())
-        reader = csv.reader(spaced, delimiter=" ", skipinitialspace=True)
-    else:
-        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
-    start = 1
+    # Without this, tabs and a final space would count as values in aligned columns.
+    source = (line.replace("\t", " ").strip() for line in lines()) if separator == " " else lines()
+    source, again = itertools.tee(source)
+    parse = functools.partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    reader, start = parse(source), 1
     try:
         for row in reader:
-            if reader.line_num > start and _swallows_rows(row, separator):
-                raise csv.Error("a quotation mark is not closed")
+            spanned = list(itertools.islice(again, reader.line_num + 1 - start))
+            if len(spanned) > 1:  # A stray quotation mark would swallow the rows below it.
+                next(parse(spanned, strict=True))
             if not (start == 1 and row and re.fullmatch(r"sep=.?", row[0].strip())):
                 yield start, row
             start = reader.line_num + 1
     except csv.Error as error:
-        raise JaxprivError(f"{file}, line {start}: {error}.") from error
-
-
-def _swallows_rows(row: list[str], separator: str) -> bool:
-    """Whether a cell of several lines is made of table rows, as after a stray quotation mark."""
-    inner = [line for cell in row for line in cell.splitlines()[1:] if line]
-    return bool(inner) and all(line.count(separator) >= max(len(row) - 1, 1) for line in inner)
+        message = f"{file}, line {start}: a quotation mark is not closed, or a cell is too long."
+        raise JaxprivError(message) from error
 
 
 def _find_separator(sample: list[str], *, spaces: bool) -> str:

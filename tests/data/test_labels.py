@@ -31,6 +31,7 @@ def assert_clean(path):
         "Faces,,\nExported,2024,\n" + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN + CLEAN,
+        CLEAN.replace("City", "City,note").replace("Bern", 'Bern,"one, two\nthree, 4, 5, 6"'),
         CLEAN.replace("-1", "0.0").replace(",1", ",1.0"),
         CLEAN.replace("-1", "FALSE").replace(",1", ",true"),
         CLEAN.replace("-1", "no").replace(",1,B", ",Yes,B").replace(",1", ",yes "),
