@@ -93,11 +93,11 @@ class Augmentation(_Settings):
         erase: The side of a square that is blanked in each view, as a share of the image's.
     """
 
-    min_area: float = 0.6
+    min_area: float = 0.7
     flip: bool | None = None
-    colour: float = 0.3
+    colour: float = 0.2
     grey: float = 0.0
-    erase: float = 0.0
+    erase: float = 0.25
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class EncoderConfig(_Settings):
     temperature: float = 0.1
     precision: Precision = "auto"
     augmentation: Augmentation = Augmentation()
-    schedule: Schedule = Schedule(10, 64, "muon", 0.003, 0.1, min_steps=300)
+    schedule: Schedule = Schedule(12, 64, "muon", 0.005, 0.1, min_steps=200)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -181,7 +181,7 @@ _PRESETS = {
             architecture="resnet18",
             image_size=128,
             loss="private_unicon",
-            augmentation=Augmentation(min_area=0.2, colour=0.4, grey=0.2),
+            augmentation=Augmentation(min_area=0.2, colour=0.4, grey=0.2, erase=0.0),
             schedule=Schedule(100, 128, "sgd", 0.1, 1e-4, warmup=0.0),
         ),
         DefenceConfig(template_size=128, schedule=Schedule(20, 128, "adamw", 0.001, 0.01, 600)),

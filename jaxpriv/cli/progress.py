@@ -1,14 +1,17 @@
 """Progress bars with the time left, on standard error."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
+
+_SECONDS_PER_LINE = 10
 
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """Yields the ``progress(task, done, total)`` that library functions take.
 
-    A terminal gets one live bar per task. A log file gets a line at each tenth of a task.
+    A terminal gets one live bar per task. A log file gets a line now and then.
     """
     from rich import console, progress
 
@@ -25,15 +28,18 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         disable=not stderr.is_terminal,
     )
     tasks: dict[str, progress.Task] = {}
+    printed_at = time.monotonic()
 
     def report(name: str, done: int, total: int) -> None:
+        nonlocal printed_at
         if name not in tasks:
             bars.add_task(name, total=total, completed=done)
             tasks[name] = bars.tasks[-1]
         task = tasks[name]
-        passed_a_tenth = 10 * done // max(total, 1) != 10 * task.completed // max(total, 1)
+        is_due = done == total or time.monotonic() - printed_at >= _SECONDS_PER_LINE
         bars.update(task.id, completed=done, total=total)
-        if bars.disable and passed_a_tenth:
+        if bars.disable and is_due:
+            printed_at = time.monotonic()
             left = f", {task.time_remaining:.0f} s left" if task.time_remaining else ""
             stderr.out(f"{name}: {done}/{total}{left}", highlight=False)
 

@@ -25,7 +25,7 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = {
-    "small": _Layout((1, 1, 1), (32, 64, 128)),
+    "small": _Layout((0, 1, 1), (48, 96, 192)),
     "resnet18": _Layout((2, 2, 2, 2), (64, 128, 256, 512)),
     "resnet34": _Layout((3, 4, 6, 3), (64, 128, 256, 512)),
     "resnet50": _Layout((3, 4, 6, 3), (64, 128, 256, 512), bottleneck=True),

@@ -21,8 +21,8 @@ def _values(columns: dict[str, Column], rows: np.ndarray) -> dict[str, np.ndarra
 
 def check_auditable(examples: Examples) -> None:
     """Raises before training what the audit would raise after it."""
-    if not examples.private and examples.preparation is not None:
-        return
+    if not examples.private and examples.preparation is None:
+        raise JaxprivError("With features, name at least one column to hide with --private.")
     rows = np.flatnonzero(examples.split != TRAIN)
     try:
         check_columns(_values(examples.private, rows), _values(examples.targets, rows), len(rows))

@@ -107,7 +107,7 @@ class Model:
 
         @jax.jit
         def best_classes(batch: jax.Array) -> jax.Array:
-            logits = classifier.apply({"params": self.weights["defence"]["classifier"]}, batch)
+            logits: Any = classifier.apply({"params": self.weights["defence"]["classifier"]}, batch)
             return jnp.stack([jnp.argmax(each, axis=1) for each in logits], axis=1)
 
         codes = map_batches(best_classes, in_batches(templates.astype(np.float32, copy=False)))

@@ -61,8 +61,8 @@ def train(
     """
     devices = devices or jax.local_devices()
     labels = _labels(examples)
-    config = _fit_config(config or preset(), examples, len(labels.rows), devices)
     assessment.check_auditable(examples)
+    config = _fit_config(config or preset(), examples, len(labels.rows), devices)
     record = {"config": dataclasses.asdict(config), "data": examples.describe()}
     folder = Path("runs", f"{examples.name}-{digest([record])[:8]}") if out is None else Path(out)
 

@@ -107,7 +107,7 @@ def _compile(function: Callable, devices: Devices) -> Callable:
         parts = jax.tree.map(
             lambda a: a.reshape(len(devices), len(a) // len(devices), *a.shape[1:]), rows
         )
-        # CPU devices share a thread pool, where a later step can starve an earlier one's collective.
+        # CPU devices share threads, so a later step could starve an earlier one's collective.
         return mapped(jax.block_until_ready(state) if on_cpu else state, shared, parts)
 
     on_cpu = devices[0].platform == "cpu"

@@ -8,17 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxpriv.errors import JaxprivError
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import Run
 from jaxpriv.training.devices import Devices, run_steps
 from jaxpriv.training.stages import Stage
 from jaxpriv.training.state import Metrics, State
+
+if TYPE_CHECKING:
+    from jaxpriv.runs.folder import Run
 
 _SECONDS_PER_REPORT = 1.0
 _SECONDS_PER_CHECKPOINT = 60.0
@@ -34,7 +36,7 @@ class Stopped(KeyboardInterrupt):
 
 def fit(
     stage: Stage,
-    run: Run,
+    run: "Run",
     devices: Devices,
     *,
     start_from: Callable[[State], State] | None = None,

@@ -1,0 +1,100 @@
+"""``train``, ``encode`` and ``classify`` as a shell runs them, on a file of features."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxpriv import cli
+
+TRAIN = "train --features x.npy --labels y.csv --target size --target sign --private secret"
+SHORT = f"{TRAIN} --defence attribute --epochs 20 --batch-size 32"
+
+
+def jaxpriv(folder, command):
+    """Runs a command in the folder, on one device, and returns its exit status."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as left:
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", ["jaxpriv", *command.split()])
+        patch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+        for module in (cli.train, cli.sharing):  # The process is not this test's to configure.
+            patch.setattr(module, "start_jax", lambda: None)
+        cli.main()
+    return left.value.code
+
+
+def contents(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home, rng = tmp_path_factory.mktemp("home"), np.random.default_rng(0)
+    codes = rng.integers([3, 2, 2], size=(400, 3))
+    np.save(home / "x.npy", 1e9 + codes + rng.normal(0, 0.05, codes.shape))
+    np.save(home / "narrow.npy", codes[:, :2])
+    labels = {
+        "size": np.array(["small", "large, very", "=huge"])[codes[:, 0]],
+        "sign": 2 * codes[:, 1] - 1,
+        "secret": codes[:, 2],
+    }
+    pd.DataFrame(labels).to_csv(home / "y.csv", index=False)
+    assert jaxpriv(home, f"{SHORT} --out run") == 0
+    return home
+
+
+def test_features_keep_their_order_and_labels_their_spelling(home, tmp_path):
+    (tmp_path / "t.rows.csv").write_text("file\nstale.png\n")
+    assert jaxpriv(home, f"encode run x.npy --out {tmp_path}/t.npy") == 0
+    assert not (tmp_path / "t.rows.csv").exists()
+    assert jaxpriv(home, f"classify run {tmp_path}/t.npy --out {tmp_path}/p.csv") == 0
+    wanted = pd.read_csv(home / "y.csv").drop(columns="secret").replace("=huge", "'=huge")
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "p.csv"), wanted)
+    figures = json.loads((home / "run/audit.json").read_text())
+    assert [figures["target"][name]["accuracy"] for name in wanted] == [1, 1]
+    assert figures["reconstruction"] is figures["private"]["secret"]["bound"] is None
+
+
+def test_a_finished_run_is_not_trained_again(home, capsys):
+    before = contents(home / "run/checkpoints")
+    assert jaxpriv(home, f"{SHORT} --out run") == 0
+    assert contents(home / "run/checkpoints") == before
+    assert "Leak of secret" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (f"{SHORT} --target sing --out run", "Did you mean 'sign'"),
+        (f"{SHORT} --labels gone.csv --out run", "gone.csv"),
+        (f"{SHORT} --seed 1 --out run", "config.seed was 0 and is now 1"),
+        (f"{SHORT} --private size --out run", "both a target and private"),
+        (f"{SHORT} --group size --one-row-per-person", "not both"),
+        (f"{SHORT} --data digits", "--data is for images"),
+        (f"{TRAIN} --defence none --learning-rate 1e30 --out new", "NaN"),
+        (f"{TRAIN} --defence certified --out run", "certificate"),
+        (f"{TRAIN} --max-leak 0.99 --out run", "certificate"),
+        ("train --features x.npy --labels y.csv --target size", "--private"),
+        ("train --backend pallas", "this is a CPU"),
+        ("encode run x.npy --out x.npy", "overwrite"),
+        ("encode run narrow.npy --out t.npy", "(n, 3); got (400, 2)"),
+        ("encode run . --out t.npy", "trained on features"),
+        ("classify run x.npy --out p.csv", "(n, 32)"),
+        ("classify gone x.npy --out p.csv", "gone is missing"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(home, capsys, command, cause):
+    before = contents(home)
+    assert jaxpriv(home, command) == 2
+    error = capsys.readouterr().err
+    assert cause in error and error.count("Error:") == 1
+    assert contents(home) == before
+
+
+def test_help_needs_no_heavy_import():
+    code = "import sys, jaxpriv.cli; print({'jax', 'numpy', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

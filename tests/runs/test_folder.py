@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from jaxpriv.errors import JaxprivError
+from jaxpriv.runs.checkpoints import Checkpoints
+from jaxpriv.runs.folder import claim_run, open_run
+
+RECORD = {"config": {"seed": 0, "encoder": {"size": 64}}}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with claim_run(tmp_path, RECORD) as run, Checkpoints(run.checkpoints("model")) as checkpoints:
+        checkpoints.save(0, {"w": np.arange(3.0)})
+    return tmp_path
+
+
+def claim(folder, record=RECORD):
+    with claim_run(folder, record):
+        pass
+
+
+def test_other_settings_are_refused_by_name(saved):
+    with pytest.raises(JaxprivError, match=r"config\.encoder\.size was 64 and is now 32\."):
+        claim(saved, {"config": {"seed": 0, "encoder": {"size": 32}}})
+    assert open_run(saved).record["config"] == RECORD["config"]
+
+
+def test_a_folder_in_use_is_refused_until_it_is_free(saved):
+    with claim_run(saved, RECORD), pytest.raises(JaxprivError, match="Another run is using"):
+        claim(saved)
+    claim(saved)
+
+
+def test_other_files_are_not_overwritten(tmp_path):
+    (tmp_path / "audit.json").write_text("mine")
+    with pytest.raises(JaxprivError, match=r"audit\.json would be overwritten"):
+        claim(tmp_path)
+    with pytest.raises(JaxprivError, match="a file is in the way"):
+        claim(tmp_path / "audit.json/run")
+    assert (tmp_path / "audit.json").read_text() == "mine"
+
+
+def test_a_run_that_saved_nothing_leaves_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError), claim_run(tmp_path / "run", RECORD) as run:
+        run.log_metrics("encoder", 1, {"loss": 1 / 0})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"format": 2}', "format 2"), ("{", "damaged")])
+def test_an_unreadable_record_is_named(tmp_path, text, cause):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(JaxprivError, match=cause):
+        open_run(tmp_path)
+
+
+def test_a_damaged_checkpoint_is_named(saved):
+    for path in saved.rglob("manifest.ocdbt"):
+        path.write_bytes(b"cut")
+    with (
+        Checkpoints(saved / "checkpoints/model", read_only=True) as checkpoints,
+        pytest.raises(JaxprivError, match="cannot be read"),
+    ):
+        checkpoints.restore()
