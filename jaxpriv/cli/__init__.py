@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from jaxpriv.cli import audit, prepare, sharing, train
+from jaxpriv.cli import audit, bench, prepare, sharing, train
 from jaxpriv.errors import JaxprivError
 
 app = typer.Typer(
@@ -14,7 +14,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, sharing.encode, sharing.classify, audit.audit, prepare.prepare):
+for command in (
+    train.train,
+    sharing.encode,
+    sharing.classify,
+    audit.audit,
+    prepare.prepare,
+    bench.bench,
+):
     app.command()(command)
 
 

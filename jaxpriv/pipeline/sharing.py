@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import itertools
-import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -124,7 +123,7 @@ def _as_text(label: str) -> str:
 
 def _write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file, lineterminator=os.linesep).writerows(rows)
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 @contextlib.contextmanager

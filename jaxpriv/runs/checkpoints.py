@@ -14,10 +14,8 @@ class Checkpoints:
     """The latest checkpoint in a folder. An older one goes only once its successor is whole."""
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        options = (
-            ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
-            if read_only
-            else ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, create=not read_only, cleanup_tmp_directories=not read_only
         )
         self._folder = folder
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)

@@ -6,7 +6,7 @@ from jaxpriv.config import Augmentation
 from jaxpriv.data.augment import _resampling, two_views
 
 IMAGES = np.random.default_rng(0).integers(256, size=(16, 12, 12, 3), dtype=np.uint8)
-NOTHING = Augmentation(min_area=1.0, flip=False, colour=0.0, grey=0.0)
+NOTHING = Augmentation(min_area=1.0, flip=False, colour=0.0, grey=0.0, erase=0.0)
 
 
 def views(settings):
@@ -32,3 +32,8 @@ def test_a_crop_matches_pillow():
     got = _resampling(12, 0.5, 0.25, False) @ plane @ _resampling(12, 0.75, 1.0, False).T
     wanted = Image.fromarray(plane).resize((12, 12), Image.Resampling.BILINEAR, (3, 1.5, 12, 7.5))
     np.testing.assert_allclose(got, np.asarray(wanted), atol=1e-2)
+
+
+def test_erasing_blanks_at_most_its_square():
+    blanked = (views(NOTHING.replace(erase=0.25)) == 127.5).all(axis=3).sum(axis=(1, 2))
+    assert blanked.min() > 0 and blanked.max() == 9

@@ -73,6 +73,17 @@ def test_a_defence_lowers_its_own_term_and_keeps_the_target(kind):
         assert metrics["dependence"] < 0.3
 
 
+def test_a_bfloat16_step_keeps_float32_state():
+    encoder = EncoderConfig("resnet18", 32, precision="bfloat16", schedule=ONE_STEP)
+    stage = synthetic_stage("encoder", Config(encoder), ROWS)
+    state = jax.eval_shape(stage.init)
+    traced = jax.jit(stage.make_step(None)).trace(state, stage.batches.take(slice(None)))
+    convolutions = [e for e in traced.jaxpr.eqns if e.primitive.name == "conv_general_dilated"]
+    assert {e.outvars[0].aval.dtype.name for e in convolutions} == {"bfloat16"}
+    before, after = ([x.dtype for x in jax.tree.leaves(s)] for s in (state, traced.out_info[0]))
+    assert before == after
+
+
 def test_streamed_data_trains_as_resident_data_does():
     settings = DefenceConfig("none", schedule=Schedule(2, 8, "sgd", 0.1, 0.0))
     stage = synthetic_stage("defence", Config(EncoderConfig(image_size=2), settings), 30)
