@@ -66,21 +66,23 @@ def linear(view: np.ndarray, lesson: Lesson) -> np.ndarray:
     secret = np.concatenate([lesson.secret, lesson.validation_secret])
     weight = np.concatenate([lesson.weight, lesson.validation_weight * len(lesson.validation)])
 
-    def fit(model: LogisticRegression, stop: int) -> LogisticRegression:
-        # The warm start needs the same classes as before.
-        usable = weight[:stop] * np.isin(secret[:stop], lesson.secret)
+    def fit(model: LogisticRegression, stop: int, inverse_penalty: float) -> LogisticRegression:
+        # The penalty goes through the weights, since its parameter's name differs between versions
+        # of scikit-learn. Classes that the warm start has not seen get no weight.
+        usable = inverse_penalty * weight[:stop] * np.isin(secret[:stop], lesson.secret)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             return model.fit(x[:stop], np.where(usable, secret[:stop], secret[0]), usable)
 
     model = LogisticRegression(warm_start=True, max_iter=40, tol=1e-3)
     best_loss = np.inf
     for inverse_penalty in _INVERSE_PENALTIES:
-        trial = fit(copy.deepcopy(model).set_params(C=inverse_penalty), train)
+        trial = fit(copy.deepcopy(model), train, inverse_penalty)
         scores = _log_odds(trial, x[train:known], lesson.classes)
         if (loss := lesson.validation_loss(scores)) > best_loss:
             break
-        model, best_loss, best_scores = trial, loss, scores
-    return np.vstack([best_scores, _log_odds(fit(model, known), x[known:], lesson.classes)])
+        model, best_loss, best_scores, chosen = trial, loss, scores, inverse_penalty
+    model = fit(model, known, chosen)
+    return np.vstack([best_scores, _log_odds(model, x[known:], lesson.classes)])
 
 
 def trees(view: np.ndarray, lesson: Lesson) -> np.ndarray:
