@@ -132,6 +132,8 @@ class DefenceConfig(_Settings):
         reconstruction_weight: γ of the dependence between inputs and templates (Eq. 9).
         attribute_weight: γ of the adversary's loss (Eq. 20).
         given_targets: Penalise only what templates tell beyond the targets. The paper does not.
+        feature_noise: Added in training to an encoder's standardised features. The encoder has
+            seen these rows, and without noise the stage learns them by heart.
     """
 
     kind: Defence = "both"
@@ -139,6 +141,7 @@ class DefenceConfig(_Settings):
     reconstruction_weight: float = 2.0
     attribute_weight: float = 1.0
     given_targets: bool = True
+    feature_noise: float = 0.5
     template_size: int = 32
     schedule: Schedule = Schedule(10, 128, "adamw", 0.002, 0.01, min_steps=600)
 

@@ -1,5 +1,6 @@
 """Random views of images, made on the device from two matrix products and one colour map."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,15 @@ from jaxpriv.config import Augmentation
 _LUMA = (0.299, 0.587, 0.114)
 _MAX_ASPECT = 4 / 3
 _MID_GREY = 127.5
+
+
+def draw_rows(
+    sampler: Callable[..., Array], key: PRNGKeyArray, shape: tuple[int, ...], axis_name: str | None
+) -> Array:
+    """This device's rows of one random array for the whole batch."""
+    if axis_name is None:
+        return sampler(key, shape)
+    return sampler(key, (jax.lax.axis_size(axis_name), *shape))[jax.lax.axis_index(axis_name)]
 
 
 def two_views(
@@ -27,10 +37,7 @@ def two_views(
     is split over ``axis_name``.
     """
     n = len(images)
-    devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
-    draws = jax.random.uniform(key, (devices * n, 2, 11))
-    if axis_name is not None:
-        draws = jax.lax.dynamic_slice_in_dim(draws, n * jax.lax.axis_index(axis_name), n)
+    draws = draw_rows(jax.random.uniform, key, (n, 2, 11), axis_name)
 
     def view(draw: Float[Array, "11"], planes: Float[Array, "c h w"]) -> Float[Array, "c h w"]:
         planes = _recolour(draw[5:9], _crop(draw[:5], planes, settings), settings)

@@ -42,9 +42,18 @@ def map_batches(function: Callable, batches: Iterable[np.ndarray]) -> np.ndarray
 
 
 def encode_pixels(config: Config, variables: Any, batches: Iterable[np.ndarray]) -> np.ndarray:
-    """The frozen encoder's features, in float32 on every platform."""
-    encoder = jax.jit(ResNet(config.encoder.architecture).apply)
-    return map_batches(functools.partial(encoder, jax.device_put(variables)), batches)
+    """The frozen encoder's features, in float32 on every platform.
+
+    An encoder that trained on mirrored views averages over each image and its mirror.
+    """
+    encoder = ResNet(config.encoder.architecture)
+
+    @jax.jit
+    def features(variables: Any, pixels: jax.Array) -> jax.Array:
+        views = [pixels, pixels[:, :, ::-1]] if config.encoder.augmentation.flip else [pixels]
+        return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
+
+    return map_batches(functools.partial(features, jax.device_put(variables)), batches)
 
 
 def standardise(scaler: dict[str, np.ndarray], features: np.ndarray) -> np.ndarray:

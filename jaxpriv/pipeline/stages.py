@@ -120,7 +120,8 @@ def _fit_config(config: Config, examples: Examples, rows: int, devices: Devices)
     if not defence.schedule.steps(rows):
         raise JaxprivError("The defence needs at least one epoch.")
     if examples.preparation is None:
-        return config.replace(defence=defence)
+        # Unlike an encoder's, these columns need not be redundant, so noise could drown a label.
+        return config.replace(defence=defence.replace(feature_noise=0.0))
     if config.backend == "pallas" and devices[0].platform == "cpu":
         raise JaxprivError("--backend pallas needs a Hopper GPU or a TPU, and this is a CPU.")
     if encoder.image_size not in (None, examples.preparation.size):

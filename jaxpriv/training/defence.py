@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxpriv import losses
 from jaxpriv.config import Config, DefenceConfig
+from jaxpriv.data.augment import draw_rows
 from jaxpriv.models.heads import Adversary, Classifier, Obfuscator
 from jaxpriv.training.state import (
     Batch,
@@ -129,6 +130,10 @@ def make_step(
         return adversary + target_loss(params, templates, batch), {"adversary_loss": adversary}
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        if settings.feature_noise:
+            key, features = jax.random.fold_in(state.key, state.step), batch["features"]
+            noise = draw_rows(jax.random.normal, key, features.shape, axis_name)
+            batch = {**batch, "features": features + settings.feature_noise * noise}
         # Algorithm 1 takes turns, and Eq. 9 trains all at once.
         turns = [(tuple(state.params), defender)]
         if settings.hides_attribute:

@@ -11,10 +11,11 @@ import pytest
 from PIL import Image
 
 from jaxpriv import pipeline
-from jaxpriv.config import Schedule, preset
+from jaxpriv.config import Augmentation, Schedule, preset
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models import resnet
 from jaxpriv.pipeline import pretrained
+from jaxpriv.pipeline.model import encode_pixels
 from jaxpriv.training.loop import Stopped
 from jaxpriv.training.synthetic import synthetic_stage
 
@@ -97,6 +98,14 @@ def test_a_template_ignores_its_batch_and_survives_a_reload(home, trained, tmp_p
     among_others = trained.model.templates(np.asarray(examples.inputs))[0]
     alone = pipeline.encode(trained.folder, home / "images/0.png", tmp_path / "t.npy")
     np.testing.assert_array_equal(alone.templates[0], among_others)
+
+
+def test_an_encoder_trained_with_flips_gives_a_mirror_the_same_features(home, trained):
+    config = CONFIG.replace(encoder=CONFIG.encoder.replace(augmentation=Augmentation(flip=True)))
+    images = np.asarray(load(home).inputs[:2])
+    batches = [images, images[:, :, ::-1]]
+    features = encode_pixels(config, trained.model.weights["encoder"], batches)
+    np.testing.assert_allclose(features[:2], features[2:], atol=1e-5)
 
 
 def test_a_bad_image_is_named_and_nothing_is_written(home, trained, tmp_path):

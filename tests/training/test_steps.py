@@ -61,7 +61,9 @@ def test_a_defence_lowers_its_own_term_and_keeps_the_target(kind):
     target, secret = rng.integers(2, size=(2, 512, 1), dtype=np.int32)
     features = np.hstack([2 * target - 1, 2 * secret - 1]) + rng.normal(0, 0.2, (512, 2))
     features = features.astype(np.float32)
-    settings = DefenceConfig(kind, schedule=Schedule(60, 64, "adamw", 0.002, 0.0))
+    settings = DefenceConfig(
+        kind, feature_noise=0.0, schedule=Schedule(60, 64, "adamw", 0.002, 0.0)
+    )
     labels = Labels(target, secret, Columns((2,), (2,)), np.arange(512))
     stage = defence_stage(Config(defence=settings), features, features, labels)
     *_, (_, _, metrics) = run_steps(stage, stage.init(), jax.devices()[:1])
