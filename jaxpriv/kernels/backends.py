@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
@@ -68,7 +69,7 @@ def _fused_kernel(backend: Backend, rows: Rows) -> Callable[..., Terms] | None:
         kernel = gpu if backend == "interpret_gpu" else tpu
         if reason := kernel.obstacle(rows):
             raise ValueError(f"backend={backend!r} {reason}")
-        return functools.partial(kernel.reduce_pairs, interpret=True)
+        return functools.partial(_interpret, kernel)
 
     def on(kernel: Any) -> Callable[..., Terms]:
         reason = "runs on Hopper GPUs and on TPUs only" if kernel is None else kernel.obstacle(rows)
@@ -90,6 +91,26 @@ def _measured_faster(rows: Rows) -> bool:
 
 def _with_xla(tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
     return xla.reduce_pairs(tile, rows, visitors, frozenset(), None)[0]
+
+
+_INTERPRETER = threading.Lock()
+
+
+def _interpret(kernel: Any, tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
+    """Interprets one device's call at a time.
+
+    Left to themselves the interpreters make the devices wait for each other, which deadlocks
+    with a collective that one of them has entered first.
+    """
+    run = jax.jit(functools.partial(kernel.reduce_pairs, tile, interpret=True))
+
+    def alone(*blocks: Tree) -> Terms:
+        with _INTERPRETER:
+            return jax.device_get(run(*jax.device_get(blocks)))
+
+    shapes = jax.eval_shape(functools.partial(_with_xla, tile), rows, visitors)
+    totals = jax.pure_callback(alone, shapes, rows, visitors, vmap_method="sequential")
+    return ring.varying_like(totals, rows)
 
 
 # The platform is known only when the program is lowered, so that is when a refusal is raised.

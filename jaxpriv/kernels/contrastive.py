@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Literal, NamedTuple
 
 import jax
@@ -24,6 +25,8 @@ from jaxpriv.kernels.tile import (
 
 # From here up, exp(±1 / temperature) times or over n² stays far inside float32's range.
 LOWEST_UNSHIFTED_TEMPERATURE = 0.02
+# Tiles work in base 2, which is the exponential that accelerators have.
+LOG_2 = math.log(2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +67,7 @@ def pool_similarities(
         embeddings = jnp.where(where[:, None], embeddings, 0)
     embeddings /= power_of_two_near(jnp.abs(embeddings).max(axis=1, keepdims=True))
     squares = jnp.sum(embeddings**2, axis=1)
-    scale = lax.rsqrt(jnp.where(squares == 0, 1, squares) * temperature)
+    scale = lax.rsqrt(jnp.where(squares == 0, 1, squares) * (temperature * LOG_2))
     # A zero row has no direction to turn, so it gets no gradient.
     scaled = embeddings * jnp.where(squares == 0, 0, scale)[:, None]
 
@@ -82,7 +85,7 @@ def pool_similarities(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _pool(contrast: Contrast, placement: Placement, scaled: Array, rows: Rows) -> Pooled:
-    """`scaled` receives the gradient: its rows' inner products are the similarities."""
+    """`scaled` receives the gradient: its rows' inner products are the similarities over log 2."""
     return _pool_forward(contrast, placement, scaled, rows)[0]
 
 
@@ -99,13 +102,13 @@ def _pool_forward(
     tile = Tile(functools.partial(_sums, contrast), symmetric=not contrast.shifted)
     totals, kept = reduce_pairs(tile, rows, placement, keep=True)
     sums = totals.scalars
-    negative = jnp.log(sums["negative"]) + shift["negative"]
+    negative = jnp.log(sums["negative"]) + LOG_2 * shift["negative"]
     if contrast.positives == "mean":
         divisors = Pooled(sums["negative"], sums["count"])
-        positive = jnp.where(sums["count"] == 0, -jnp.inf, sums["positive"] / sums["count"])
+        positive = jnp.where(sums["count"] == 0, -jnp.inf, LOG_2 * sums["positive"] / sums["count"])
     else:
         divisors = Pooled(sums["negative"], -sums["positive"])
-        positive = jnp.log(sums["positive"]) + shift["positive"]
+        positive = jnp.log(sums["positive"]) + LOG_2 * shift["positive"]
     return Pooled(negative, positive), (scaled, rows, divisors, kept)
 
 
@@ -114,7 +117,7 @@ def _pool_backward(
 ) -> tuple[Array, None]:
     scaled, rows, divisors, kept = residuals
     _, cotangent = differentiable_once((scaled, cotangent))
-    pull = jax.tree.map(lambda c, d: jnp.where(d == 0, 0, c / d), cotangent, divisors)
+    pull = jax.tree.map(lambda c, d: jnp.where(d == 0, 0, LOG_2 * c / d), cotangent, divisors)
     rows = rows._replace(vectors={**rows.vectors, "pull": pull._asdict()})
     tile = Tile(functools.partial(_weights, contrast))
     gradient = reduce_pairs(tile, rows, placement, kept=kept)[0].weighted["z"]
@@ -155,7 +158,7 @@ class _Pairs:
         exponent = self.by_role({"negative": self.similarity, "positive": -self.similarity})
         if self.contrast.shifted:
             exponent -= self.by_role(anchor["shift"])
-        return jnp.exp(exponent)
+        return jnp.exp2(exponent)
 
 
 def _largest_exponents(contrast: Contrast, *inputs: Tree) -> Terms:
@@ -171,8 +174,8 @@ def _sums(contrast: Contrast, products: Tree, anchor: Tree, other: Tree, paired:
     exponential = pairs.exponential(anchor)
     sums = {"negative": only(pairs.negative, exponential)}
     if contrast.positives == "mean":
-        sums["positive"] = only(pairs.positive, pairs.similarity)
         sums["count"] = only(pairs.positive, jnp.ones_like(exponential))
+        sums["positive"] = sums["count"] * pairs.similarity
     else:
         sums["positive"] = only(pairs.positive, exponential)
     return Terms(sums, {})

@@ -72,14 +72,19 @@ def dependence_share(
         name = distances.name
         points = distances.prepare(inputs[name], classes, dtype)
         own, rate = dict(points.vectors), None
+        spread = lax.stop_gradient(points.spread)
         if dependence.kernel == "gaussian":
-            rate = _rate(inputs[name], points, bandwidths[name], batch)
+            if (sigma := bandwidths[name]) is not None:
+                rate = 0.5 * (points.unit / sigma) ** 2
+            else:
+                whole = points if given is None else distances.prepare(inputs[name], batch, dtype)
+                rate = _default_rate(whole, points.unit, batch)
             rate = own["rate"] = jnp.full_like(points.spread, rate)
-            if bandwidths[name] is not None and dependence.normalized and dtype == jnp.float32:
+            if sigma is not None and dependence.normalized and dtype == jnp.float32:
                 farthest = 4 * batch.max(points.spread[:, None])[0]
                 own["flat"] = (rate * farthest < FLAT_EXPONENT).astype(jnp.int32)
         own = lax.stop_gradient(own)
-        own["shift"], sizes[name] = _estimate_means(dependence, own, points.spread, classes)
+        own["shift"], sizes[name] = _estimate_means(dependence, own, spread, classes)
         at_zero = _kernel(dependence, jnp.zeros_like(points.spread), None, own)
         diagonals[name] = (0 if dependence.kernel == "distance" else at_zero.value) - 2 * own[
             "shift"
@@ -99,15 +104,10 @@ def dependence_share(
     return jnp.sum(jnp.where(counted, values, 0)) / jnp.maximum(total, 1)
 
 
-def _rate(rows: Array, points: Points, bandwidth: Array | None, batch: Classes) -> Array:
-    """`1 / (2σ²)` in the units of `points`."""
-    if bandwidth is not None:
-        return 0.5 * (points.unit / bandwidth) ** 2
-    # The spread of the whole batch, whose classes may lie far apart.
-    values = batch.live(rows.astype(points.centred.dtype))
-    values = (values - lax.stop_gradient(batch.mean(values))) / points.unit
-    variance = batch.mean(jnp.sum(values**2, axis=1, keepdims=True)).reshape(())
-    return 0.5 / jnp.where(variance == 0, 1, variance)
+def _default_rate(whole: Points, unit: Array, batch: Classes) -> Array:
+    """`1 / (2σ²)` for rows over `unit`, where σ² is the variance of the batch as one class."""
+    variance = batch.mean(whole.spread[:, None]).reshape(())
+    return 0.5 * (unit / whole.unit) ** 2 / jnp.where(variance == 0, 1, variance)
 
 
 def _estimate_means(

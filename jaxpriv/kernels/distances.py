@@ -58,12 +58,11 @@ class Distances:
         unit = power_of_two_near(reach)
         centred /= unit
         fixed = lax.stop_gradient(centred)
-        norms = jnp.sum(fixed**2, axis=1)
+        spread = _spread(centred, classes)
         if self.form == "coordinates":
-            return Points(centred, unit, norms, {}, {"coordinates": list(fixed.T)})
-        spread = norms
+            return Points(centred, unit, spread, {}, {"coordinates": list(fixed.T)})
+        norms = jnp.sum(fixed**2, axis=1)
         if self.form == "bfloat16":
-            spread = jnp.sum(classes.live(fixed - classes.mean(fixed)) ** 2, axis=1)
             fixed = fixed.astype(jnp.bfloat16)
         return Points(centred, unit, spread, {self.name: fixed}, {"norms": norms})
 
@@ -99,9 +98,8 @@ class Distances:
             for name, part in matrices.items()
         }
         values = signed.astype(dtype)
-        centred = classes.live(values - classes.mean(values))
-        spread = jnp.sum(centred**2, axis=1)
-        return Points(centred, jnp.ones((), dtype), spread, matrices, {"norms": norms})
+        unit = jnp.ones((), dtype)
+        return Points(values, unit, _spread(values, classes), matrices, {"norms": norms})
 
     def squared(self, products: Tree, anchor: Tree, other: Tree, dtype: Any) -> tuple[Array, Array]:
         """One tile of squared distances, and which of them are 0 for all that can be told."""
@@ -128,8 +126,10 @@ class Distances:
             pairs = enumerate(zip(anchor["coordinates"], other["coordinates"], strict=True))
             return Terms({f"{self.name}{k}": slopes * (a - b) for k, (a, b) in pairs}, {})
         if self.form == "bfloat16":
-            # Both halves of the difference have to see the same rounded slopes.
-            slopes = slopes.astype(jnp.bfloat16).astype(slopes.dtype)
+            # Both halves of the difference have to see the same slopes, so they are rounded to
+            # bfloat16 here, and on their bits: compilers drop a round trip through `astype`.
+            bits = lax.bitcast_convert_type(slopes, jnp.int32)
+            slopes = lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
         return Terms({self.name: slopes}, {self.name: slopes})
 
     def gradient(self, totals: Terms, centred: Array) -> Array:
@@ -137,3 +137,8 @@ class Distances:
         if self.form == "coordinates":
             return jnp.stack([totals.scalars[f"{self.name}{k}"] for k in range(self.width)], 1)
         return totals.scalars[self.name][:, None] * centred - totals.weighted[self.name]
+
+
+def _spread(values: Array, classes: Classes) -> Array:
+    """Its sum over a class does not change with the mean, so the mean takes no gradient."""
+    return jnp.sum(classes.live(values - lax.stop_gradient(classes.mean(values))) ** 2, axis=1)

@@ -9,6 +9,7 @@ multiplies while another takes exponentials. Nothing is added atomically: result
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -114,10 +115,10 @@ def _plan(rows: Rows, outputs: Terms) -> Plan | None:
         for name, matrix in rows.matrices.items()
     )
     totals = sum(_padded_width(rows, name) // 2 for name in outputs.weighted)
-    shapes = [(3, 128), (2, 128), (2, 64), (2, 32), (1, 32)]
+    shapes = [(3, 128), (2, 128), (2, 64), (1, 64)]
     fitting = [
         Plan(warpgroups, columns, stages)
-        for (warpgroups, columns), stages in itertools.product(shapes, (4, 3, 2))
+        for (warpgroups, columns), stages in itertools.product(shapes, (4, 3, 2, 1))
         if row_bytes * (HEIGHT * warpgroups + columns * stages) <= SHARED_BYTES
     ]
     for plan in fitting:
@@ -235,6 +236,7 @@ class _Kernel:
                     plgpu.barrier_wait(filled.at[slot])
                     offset = top - (first + k) * plan.columns
                     sums = self.meet(anchors, streamed, slot, offset, weighted)
+                    plgpu.commit_smem()  # Orders our reads before the copy engine's next write.
                     plgpu.barrier_arrive(emptied.at[slot])
                     return self.tile.merge(scalars, sums)
 
@@ -249,13 +251,8 @@ class _Kernel:
                         for name, ref in refs.items():
                             ref[split, pl.ds(top, HEIGHT)] = values[name]
 
-            pl.run_scoped(
-                accumulate,
-                {
-                    name: plgpu.ACC((HEIGHT, total.shape[-1]), jnp.float32)
-                    for name, total in self.out_type.weighted.items()
-                },
-            )
+            widths = {name: total.shape[-1] for name, total in self.out_type.weighted.items()}
+            _with_accumulators(accumulate, widths)
 
     def load(self, buffers: Tree, slot: Array, axis: int) -> Rows:
         """A block with its matrices in shared memory, and its vectors spread over a tile."""
@@ -283,8 +280,7 @@ class _Kernel:
                 _multiply(total, anchors.matrices[name], columns)
             return {name: total[...] for name, total in totals.items()}
 
-        accumulators = {name: plgpu.ACC(shape, jnp.float32) for name in anchors.matrices}
-        products = pl.run_scoped(inner_products, accumulators)
+        products = _with_accumulators(inner_products, dict.fromkeys(anchors.matrices, shape[1]))
 
         def evaluate(on_diagonal: bool) -> tuple[dict[str, Array], dict[str, list[Array]]]:
             distinct = None
@@ -312,6 +308,12 @@ class _Kernel:
         if weights:
             plgpu.wgmma_wait(0)
         return scalars
+
+
+def _with_accumulators(body: Callable[[dict[str, Any]], Tree], widths: dict[str, int]) -> Tree:
+    """Calls `body` with zeroed tensor-core accumulators. The interpreter takes no empty scope."""
+    types = {name: plgpu.ACC((HEIGHT, width), jnp.float32) for name, width in widths.items()}
+    return pl.run_scoped(body, types) if types else body({})
 
 
 def _pieces(matrices: dict[str, list[Any]]) -> list[Any]:

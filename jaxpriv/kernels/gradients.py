@@ -21,9 +21,13 @@ def sum_of_shares(share: Callable[[Tree], Array], inputs: Tree, axis_name: ring.
     """
     leaves, structure = jax.tree.flatten(inputs)
 
+    def own_share(leaves: Any) -> Array:
+        # Shares that `shard_map` knows to be equal would be differentiated as one.
+        return ring.varying_like(share(structure.unflatten(leaves)), leaves)
+
     @jax.custom_jvp
     def total(*leaves: Array) -> Array:
-        return ring.sum_over(share(structure.unflatten(leaves)), axis_name)
+        return ring.sum_over(own_share(leaves), axis_name)
 
     @functools.partial(total.defjvp, symbolic_zeros=True)
     def total_jvp(leaves: Any, tangents: Any) -> tuple[Array, Array]:
@@ -31,7 +35,7 @@ def sum_of_shares(share: Callable[[Tree], Array], inputs: Tree, axis_name: ring.
         leaves = differentiable_once(leaves)
 
         def share_of(moved: dict[int, Array]) -> Array:
-            return share(structure.unflatten([moved.get(k, x) for k, x in enumerate(leaves)]))
+            return own_share([moved.get(k, x) for k, x in enumerate(leaves)])
 
         value, gradients = jax.value_and_grad(share_of)({k: leaves[k] for k in moving})
         slope = sum((jnp.sum(gradients[k] * t) for k, t in moving.items()), jnp.zeros_like(value))

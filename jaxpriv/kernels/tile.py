@@ -51,8 +51,8 @@ class Tile:
 
     Attributes:
         terms: Elementwise `(inner products, anchors' vectors, others' vectors, paired) -> Terms`.
-            `paired` is false for pairs that do not exist, and None if all do. Their inputs are
-            arbitrary, so they are dropped with `where`, never multiplied by 0.
+            `paired` is false for pairs that do not exist, and None if all do. A masked row
+            has zeros in its matrices, and anything in its vectors.
         symmetric: Whether the scalars stay the same when anchor and other trade places.
         maximum: Whether scalars are totalled by maximum, and not by sum.
     """

@@ -1,0 +1,183 @@
+"""Takes every GPU figure of the docs on one Hopper card, offline: first the checks, then the times.
+
+    PYTHONPATH=. python experiments/gpu_figures.py [--parts supcon training ...] [--json FILE]
+
+Each part is a process. They all check and compile at once, and then have the machine in turn.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+# JAX and PyTorch share the card, so neither may take it all in advance.
+os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.92")
+
+import jax
+import torch
+import torch_losses
+
+from jaxpriv.bench.cases import LOSSES, Case
+from jaxpriv.bench.losses import check_loss, relative_errors, time_loss
+from jaxpriv.bench.steps import BATCHES, time_stage
+from jaxpriv.bench.timing import time_calls
+from jaxpriv.config import Config, preset
+from jaxpriv.training.synthetic import synthetic_stage
+
+SIZES = (8192, 65536)
+HUGE = 2**20
+BATCH_SIZE = 1024
+Figures = Iterator[dict[str, Any] | None]  # None ends the preparation.
+
+
+def time_torch(call: Callable[[], Any], seconds: float = 0.2) -> float:
+    return time_calls(call, lambda _: torch.cuda.synchronize(), seconds).median
+
+
+def time_torch_loss(case: Case, ours: Any) -> float | None:
+    """None if the matrices do not fit the card."""
+    try:
+        call = torch_losses.compiled(case, "cuda")
+        value, gradients = call()
+        errors = relative_errors((value.item(), [g.float().cpu() for g in gradients]), ours)
+        if not (errors[0] < 2e-2 and errors[1] < 0.2):  # Its similarities are bfloat16.
+            raise SystemExit(f"PyTorch disagrees on {case}: errors {errors}")
+        return time_torch(call)
+    except torch.OutOfMemoryError:
+        return None
+
+
+def loss_figures(loss: str) -> Figures:
+    for dtype, backend in itertools.product(("bfloat16", "float32"), ("pallas", "xla")):
+        check = check_loss(Case(loss, 1500, dtype=dtype), backend)
+        yield dataclasses.asdict(check)
+        if not check.passed:
+            sys.exit(1)
+    cases = [Case(loss, n, dtype="bfloat16") for n in SIZES]
+    ours = [jax.device_get(case.value_and_grad("pallas")(*case.inputs())) for case in cases]
+    torch_losses.compiled(cases[0], "cuda")()
+    torch.cuda.empty_cache()
+    yield None
+
+    # PyTorch goes first, because it can give its memory back.
+    peers = [time_torch_loss(*pair) for pair in zip(cases, ours, strict=True)]
+    torch.cuda.empty_cache()
+    for case, peer in zip(cases, peers, strict=True):
+        times = {name: time_loss(case, name, 0.2).median_seconds for name in ("pallas", "xla")}
+        times |= {"dense": time_loss(case, "dense", 0.2).median_seconds, "torch": peer}
+        fastest = min(filter(None, (times["dense"], peer)), default=None)
+        ratio = fastest and fastest / times["pallas"]
+        yield {"loss": loss, "n": case.n, **times, "ratio": ratio}
+    if loss in ("supcon", "hsic"):
+        yield dataclasses.asdict(time_loss(Case(loss, HUGE, dtype="bfloat16"), "pallas"))
+        for n, dtype in ((1024, "bfloat16"), (1024, "float32"), (8192, "float32")):
+            case, backends = Case(loss, n, dtype=dtype), ("pallas", "xla")
+            times = {name: time_loss(case, name, 0.1).median_seconds for name in backends}
+            yield {"loss": loss, "n": n, "dtype": dtype, **times}
+
+
+def paper_config() -> Config:
+    config = preset("paper")
+    schedule = config.encoder.schedule.replace(batch_size=BATCH_SIZE)
+    augmentation = config.encoder.augmentation.replace(flip=True)
+    return config.replace(
+        encoder=config.encoder.replace(schedule=schedule, augmentation=augmentation)
+    )
+
+
+def training_figures() -> Figures:
+    stage = synthetic_stage("encoder", paper_config(), BATCHES * BATCH_SIZE)
+    state, step = stage.init(), jax.jit(stage.make_step(None), donate_argnums=0)
+    batch = jax.device_put(stage.batches.take(stage.batches.positions(0)))
+
+    def on_one_batch() -> Any:
+        nonlocal state
+        state, metrics = step(state, batch)
+        return metrics
+
+    on_one_batch()
+    yield None
+    fed = time_stage("", stage, seconds=6).median_seconds
+    unfed = time_calls(on_one_batch, seconds=6).median
+    yield {"jaxpriv views/s": 2 * BATCH_SIZE / fed, "waiting for input": 1 - unfed / fed}
+
+
+def torch_training_figures() -> Figures:
+    import torch_training
+
+    torch.backends.cudnn.benchmark = True
+    config, workers = paper_config(), len(os.sched_getaffinity(0))
+    step = torch_training.encoder_step(config, "cuda")
+    ready = torch.randn(2 * BATCH_SIZE, 3, 128, 128, device="cuda")
+    step(ready)
+    torch.cuda.empty_cache()
+    yield None
+    yield {"PyTorch views/s, no input": 2 * BATCH_SIZE / time_torch(lambda: step(ready), 2)}
+    # The workers deliver in waves, so whole waves are timed, after the first two.
+    views, marks = torch_training.loaded_views(config, workers), []
+    for _ in range(2):
+        for batch in itertools.islice(views, 2 * workers):
+            step(batch)
+        torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+    rate = 2 * BATCH_SIZE * 2 * workers / (marks[1] - marks[0])
+    yield {"PyTorch views/s": rate, "workers": workers}
+
+
+def serve(part: str, parent: Connection) -> None:
+    parts = {"training": training_figures, "torch training": torch_training_figures}
+    for figure in parts[part]() if part in parts else loss_figures(part):
+        parent.send(figure)
+        if figure is None:
+            parent.recv()
+
+
+def collect(child: Connection, figures: list[dict[str, Any]]) -> bool:
+    """Prints a part's figures until it waits for its turn, which gives True, or ends."""
+    try:
+        while (figure := child.recv()) is not None:
+            figures.append(figure)
+            shown = (
+                f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in figure.items()
+            )
+            print(*shown, flush=True)
+    except EOFError:
+        return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    everything = ["training", "torch training", *LOSSES]
+    parser.add_argument("--parts", nargs="+", default=everything, choices=everything)
+    parser.add_argument("--json", type=Path)
+    options, context, start = parser.parse_args(), multiprocessing.get_context("spawn"), time.time()
+    running, figures = [], []
+    for part in options.parts:
+        child, parent = context.Pipe()
+        process = context.Process(target=serve, args=(part, parent))
+        process.start()
+        parent.close()
+        running.append((process, child))
+    waiting = [(process, child) for process, child in running if collect(child, figures)]
+    for process, child in waiting:
+        child.send("go")
+        collect(child, figures)
+        process.join()
+        if options.json:
+            options.json.write_text(json.dumps(figures, indent=1))
+    versions = f"jax {jax.__version__}, torch {torch.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {versions}, {time.time() - start:.0f} s")
+    sys.exit(any(process.exitcode != 0 for process, _ in running))
+
+
+if __name__ == "__main__":
+    main()

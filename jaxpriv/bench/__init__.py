@@ -1,0 +1,1 @@
+"""Times the losses and the train steps on the hardware at hand."""

@@ -1,0 +1,109 @@
+"""The GPU and TPU kernels, in Pallas's interpreters, where a race raises, and lowered."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxpriv import losses
+from jaxpriv.kernels import tpu
+from tests.losses.cases import LOSSES, assert_close, assert_meets_definition, expected, inputs
+
+needs_gpu_interpreter = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="older interpreters take no wgmma operand from registers"
+)
+INTERPRETERS = ["interpret_tpu", pytest.param("interpret_gpu", marks=needs_gpu_interpreter)]
+
+
+@pytest.mark.parametrize("backend", INTERPRETERS)
+@pytest.mark.parametrize(
+    ("name", "n", "dtype", "options"),
+    [
+        ("nt_xent", 128, "bfloat16", {}),
+        ("supcon", 150, "float32", {}),
+        ("unicon", 37, "float16", {}),
+        ("private_supcon", 37, "bfloat16", {}),
+        ("private_unicon", 37, "float32", {"temperature": 0.01}),
+        ("squared_distance_correlation", 150, "bfloat16", {"unbiased": True}),
+        ("hsic", 37, "float32", {"given": np.arange(37) % 2, "normalized": True}),
+    ],
+)
+def test_kernel_meets_the_definition(backend, name, n, dtype, options):
+    assert_meets_definition(name, *inputs(name, n, dtype=dtype), backend=backend, **options)
+
+
+@needs_gpu_interpreter
+def test_gpu_pipeline_reuses_its_buffers(monkeypatch):
+    monkeypatch.setattr("jaxpriv.kernels.gpu.MULTIPROCESSORS", 1)  # One block takes all columns.
+    monkeypatch.setattr("jaxpriv.kernels.gpu.SHARED_BYTES", 128 * (192 + 256))  # In two stages.
+    floats, labels = inputs("supcon", 300, dtype="bfloat16")
+    assert_meets_definition("supcon", floats, labels, backend="interpret_gpu")
+
+
+@pytest.mark.parametrize("backend", INTERPRETERS)
+@pytest.mark.parametrize(("name", "width"), [("unicon", 6), ("squared_distance_correlation", 2)])
+def test_kernel_under_pmap(backend, name, width):
+    floats, labels = inputs(name, 42, d=width)
+
+    def loss(floats, labels):
+        return getattr(losses, name)(*floats, *labels, axis_name="i", backend=backend)
+
+    halves = jax.tree.map(lambda a: a.reshape(2, 21, *a.shape[1:]), (floats, labels))
+    values, grads = jax.pmap(jax.value_and_grad(loss), "i")(*halves)
+    got = values[1], [g.reshape(42, -1) / 2 for g in grads]  # Both devices pull on the one loss.
+    assert_close(got, expected(name, floats, labels))
+
+
+@pytest.mark.parametrize(
+    ("platform", "marker"),
+    [("tpu", "tpu_custom_call"), pytest.param("cuda", "mosaic_gpu", marks=needs_gpu_interpreter)],
+)
+@pytest.mark.parametrize("name", ["supcon", "private_unicon", *LOSSES[-2:]])
+def test_kernel_lowers_for_its_platform_on_a_mesh(platform, marker, name):
+    mesh, rows = jax.sharding.AbstractMesh((16,), ("batch",)), jax.P("batch")
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(
+            (16 * 200, *a.shape[1:]), jnp.asarray(a).dtype, sharding=jax.NamedSharding(mesh, rows)
+        ),
+        inputs(name, 1, d=128, dtype="bfloat16"),
+    )
+
+    def loss(floats, labels):
+        return getattr(losses, name)(*floats, *labels, axis_name="batch", backend="pallas")
+
+    mapped = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=jax.P())
+    exported = jax.export.export(jax.jit(jax.grad(mapped)), platforms=[platform])(*shapes)
+    assert marker in exported.mlir_module()
+
+
+def test_the_widest_tpu_blocks_fit_vmem(monkeypatch):
+    needed, choose = [], tpu.block_height
+
+    def record(tile, rows):
+        needed.append(tpu.vmem_bytes(tile, rows, height := choose(tile, rows)))
+        return height
+
+    def loss(x, y, given):
+        options = {"bandwidth": (1, None), "normalized": True, "where": given > 0}
+        return losses.hsic(x, y, given=given, backend="interpret_tpu", **options)
+
+    monkeypatch.setattr(tpu, "block_height", record)
+    x = jax.ShapeDtypeStruct((4096, 256), jnp.float32)
+    jax.eval_shape(jax.grad(loss, (0, 1)), x, x, jax.ShapeDtypeStruct((4096,), jnp.int32))
+    assert 0 < max(needed) <= tpu.VMEM_BYTES
+
+
+def test_a_kernel_that_cannot_run_says_so():
+    (z,), (labels,) = inputs("supcon", 8)
+    with pytest.raises(ValueError, match="cpu: it runs on Hopper GPUs and on TPUs only"):
+        losses.supcon(z, labels, backend="pallas")
+    wide = jax.jit(lambda z: losses.supcon(jnp.tile(z, 50), labels, backend="pallas"))
+    with pytest.raises(ValueError, match="tpu: it takes rows of at most 256"):
+        jax.export.export(wide, platforms=["tpu"])(z)
+
+
+def test_the_default_exports_for_every_platform_at_once():
+    floats, labels = inputs("supcon", 8)
+    exported = jax.export.export(jax.jit(losses.supcon), platforms=["cpu", "cuda", "tpu"])
+    got = exported(*floats, *labels).call(*floats, *labels)
+    np.testing.assert_allclose(got, expected("supcon", floats, labels)[0], rtol=1e-5)
