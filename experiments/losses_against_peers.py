@@ -61,7 +61,7 @@ def with_metric_learning(case: Case) -> Call:
 
 
 def value_only(statistic: Callable[..., float], case: Case) -> Call:
-    x, y = (array.reshape(case.n, -1).astype(np.float32) for array in case.inputs())
+    x, y = (array.reshape(case.n, -1).astype(np.float64) for array in case.inputs())
     return lambda: (statistic(x, y), None)
 
 

@@ -20,10 +20,8 @@ from jaxpriv.training.synthetic import synthetic_stage
 
 
 def report(name: str, ours: float, theirs: float) -> None:
-    print(
-        f"{name:24} ours {1e3 * ours:8.2f} ms  PyTorch {1e3 * theirs:8.2f} ms  {theirs / ours:5.2f}x",
-        flush=True,
-    )
+    times = f"ours {1e3 * ours:8.2f} ms  PyTorch {1e3 * theirs:8.2f} ms"
+    print(f"{name:24} {times}  {theirs / ours:5.2f}x", flush=True)
 
 
 def compare_encoder(architecture: Architecture, side: int, batch_size: int) -> None:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +58,7 @@ class Case:
         other = self.d if self.image_shape is None else np.prod(self.image_shape)
         return float(self.n**2 * (3 * self.d + (0 if self.loss in CONTRASTIVE else int(other))))
 
-    def value_and_grad(self, backend: str) -> Callable[..., Any]:
+    def value_and_grad(self, backend: str) -> jax.stages.Wrapped:
         """The jitted work, on one of the losses' back ends or on `"dense"`."""
         if backend == "dense":
             loss = getattr(dense, self.loss)

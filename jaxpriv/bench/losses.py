@@ -54,7 +54,8 @@ class LossCheck:
 
 def has_fused_kernel() -> bool:
     device = jax.devices()[0]
-    return device.platform == "tpu" or getattr(device, "compute_capability", None) == "9.0"
+    is_hopper = getattr(device, "compute_capability", None) == "9.0"
+    return device.platform == "tpu" or (is_hopper and jax.__version_info__ >= (0, 11, 2))
 
 
 def time_loss(case: Case, backend: str, seconds: float = 0.5) -> LossSpeed:
@@ -72,7 +73,7 @@ def time_loss(case: Case, backend: str, seconds: float = 0.5) -> LossSpeed:
             raise
         return LossSpeed(*names, skipped=str(refusal))
     compile_seconds = time.perf_counter() - start
-    memory = compiled.memory_analysis()
+    memory: Any = compiled.memory_analysis()
     peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
     if backend == "dense" and peak > room:
         return LossSpeed(*names, peak_bytes=peak, skipped="too large")

@@ -47,11 +47,13 @@ class Batches:
         rows = self.rows[positions]
         return {name: np.asarray(array[rows]) for name, array in self.arrays.items()}
 
-    def stream(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
-        """The batches of these steps, read ahead on other threads."""
+    def stream(
+        self, start: int, stop: int, host: int = 0, hosts: int = 1
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """One host's share of the batches of these steps, read ahead on other threads."""
         import grain
 
         steps = grain.MapDataset.range(start, stop)
-        batches = steps.map(lambda step: self.take(self.positions(step)))
+        batches = steps.map(lambda step: self.take(np.split(self.positions(step), hosts)[host]))
         options = grain.ReadOptions(_BATCHES_AHEAD, _BATCHES_AHEAD)
         return iter(batches.to_iter_dataset(options))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,13 +56,14 @@ class Classes:
     def _by_label(
         self, values: Array, reduce_segments: Callable[..., Array], merge: Callable[..., Array]
     ) -> Array:
+        labels: Any = self.labels
         ordered, slots = self._slots
         table = reduce_segments(values, slots, num_segments=len(values))
 
         def visit(totals: Array, visitor: tuple[Array, Array], _: None) -> tuple[Array, Tree]:
             their_labels, their_table = visitor
-            at = jnp.minimum(_first_position(their_labels, self.labels), len(values) - 1)
-            found = (their_labels[at] == self.labels)[:, None]
+            at = jnp.minimum(_first_position(their_labels, labels), len(values) - 1)
+            found = (their_labels[at] == labels)[:, None]
             return jnp.where(found, merge(totals, their_table[at]), totals), None
 
         return ring.host_visitors(visit, table[slots], (ordered, table), None, self.axis_name)[0]

@@ -92,7 +92,7 @@ def _pool(contrast: Contrast, placement: Placement, scaled: Array, rows: Rows) -
 def _pool_forward(
     contrast: Contrast, placement: Placement, scaled: Array, rows: Rows
 ) -> tuple[Pooled, Tree]:
-    shift = {"negative": 0.0, "positive": 0.0}
+    shift: Tree = {"negative": 0.0, "positive": 0.0}
     if contrast.shifted:
         tile = Tile(functools.partial(_largest_exponents, contrast), maximum=True)
         largest = reduce_pairs(tile, rows, placement)[0].scalars
@@ -137,9 +137,8 @@ class _Pairs:
         self.scale = anchor["scale"] * other["scale"] if contrast.bfloat16 else None
         self.similarity = self.scaled(products["z"])
         self.same = same_label(anchor["label"], other["label"])
-        assert self.same is not None
         self.positive = both(self.same, paired)
-        self.negative = paired
+        self.negative: Tree = paired
         if not contrast.positives_repel:
             self.negative = both(~self.same, paired)
             self.negative = both(self.negative, same_label(anchor["private"], other["private"]))

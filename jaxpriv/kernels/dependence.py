@@ -99,7 +99,7 @@ def dependence_share(
         sums = {key: total + diagonals[key] for key, total in sums.items()}
     values, counts = _class_values(dependence, sums, sizes, classes)
     counted = counts >= (FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
-    counted = jnp.broadcast_to(both(counted, where), (rows.size,))
+    counted = jnp.broadcast_to(counted if where is None else counted & where, (rows.size,))
     total = batch.sum(counted[:, None].astype(dtype)).reshape(())
     return jnp.sum(jnp.where(counted, values, 0)) / jnp.maximum(total, 1)
 

@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxpriv.kernels import ring
-from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, pad_rows, round_up, unfusable
+from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, pad_rows, rebuild, round_up, unfusable
 
 HEIGHT = 64  # Rows of one warpgroup's matrix instruction.
 MULTIPROCESSORS = 132
@@ -41,6 +41,8 @@ class Plan:
 
 def obstacle(rows: Rows) -> str | None:
     """Why this kernel cannot take `rows`, if it cannot."""
+    if jax.__version_info__ < (0, 11, 2):
+        return "needs jax 0.11.2 or later on a GPU"
     if reason := unfusable(rows):
         return reason
     if _plan(rows, Terms({}, rows.matrices)) is None:
@@ -55,8 +57,8 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
     assert plan is not None
     size = round_up(rows.size, max(HEIGHT, plan.columns))
     own = pad_rows(rows, size)
-    operands = _operands(own)
-    operands += operands if visitors is None else _operands(pad_rows(visitors, size))
+    mine = _operands(own)
+    operands = (*mine, *(mine if visitors is None else _operands(pad_rows(visitors, size))))
     blocks = pl.cdiv(size, HEIGHT * plan.warpgroups)
     splits = _splits(blocks, size // plan.columns)
     out_type = Terms(
@@ -72,9 +74,9 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
     def pairs(*refs: Any) -> None:
         inputs, out = refs[: len(leaves)], refs[len(leaves) :]
         body = functools.partial(
-            kernel.run, *structure.unflatten(inputs), jax.tree.structure(out_type).unflatten(out)
+            kernel.run, *jax.tree.unflatten(structure, inputs), rebuild(out_type, out)
         )
-        pl.run_scoped(body, *kernel.scratch(*operands[:2]), collective_axes="warpgroup")
+        pl.run_scoped(body, *kernel.scratch(*mine), collective_axes="warpgroup")
 
     results = plgpu.kernel(
         pairs,
@@ -86,9 +88,9 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-        **({"interpret": plgpu.InterpretGPUParams(detect_races=True)} if interpret else {}),
+        **({"interpret": plgpu.InterpretGPUParams(detect_races=True)} if interpret else {}),  # type: ignore[attr-defined]
     )(*leaves)
-    parts = ring.varying_like(jax.tree.structure(out_type).unflatten(results), rows)
+    parts = ring.varying_like(rebuild(out_type, results), rows)
     return Terms(
         {name: tile.reduce(part, 0)[: rows.size] for name, part in parts.scalars.items()},
         {
@@ -139,7 +141,7 @@ def _splits(blocks: int, steps: int) -> int:
 
 def _operands(rows: Rows) -> tuple[dict[str, list[Array]], Array]:
     """The matrices as bfloat16 pieces, and all vectors as one array of 32-bit words."""
-    matrices = {}
+    matrices: dict[str, list[Array]] = {}
     for name, matrix in rows.matrices.items():
         rest = jnp.pad(matrix, [(0, 0), (0, _padded_width(rows, name) - matrix.shape[1])])
         matrices[name] = []
@@ -261,12 +263,12 @@ class _Kernel:
         layout = plgpu.Layout.WGMMA.reduce(1 - axis)
         spread = []
         for k, vector in enumerate(vectors):
-            word = plgpu.load(words.at[slot, k], layout=layout)
+            word = plgpu.load(words.at[slot, k], layout=layout)  # type: ignore[call-arg]
             value = lax.bitcast_convert_type(word, vector.dtype)
             value = lax.broadcast_in_dim(value, (HEIGHT, self.plan.columns), [axis])
             spread.append(plgpu.layout_cast(value, plgpu.Layout.WGMMA))
         pieces = {name: [ref.at[slot] for ref in refs] for name, refs in matrices.items()}
-        return structure.unflatten(spread)._replace(matrices=pieces)
+        return jax.tree.unflatten(structure, spread)._replace(matrices=pieces)
 
     def meet(
         self, anchors: Rows, streamed: Tree, slot: Array, offset: Array, weighted: dict[str, Any]

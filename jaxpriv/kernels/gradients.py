@@ -23,7 +23,7 @@ def sum_of_shares(share: Callable[[Tree], Array], inputs: Tree, axis_name: ring.
 
     def own_share(leaves: Any) -> Array:
         # Shares that `shard_map` knows to be equal would be differentiated as one.
-        return ring.varying_like(share(structure.unflatten(leaves)), leaves)
+        return ring.varying_like(share(jax.tree.unflatten(structure, leaves)), leaves)
 
     @jax.custom_jvp
     def total(*leaves: Array) -> Array:

@@ -23,7 +23,7 @@ class Rows(NamedTuple):
         live: `(n,)` integers, 0 for a row that pairs with no other. None if all rows do.
     """
 
-    matrices: dict[str, Array]
+    matrices: dict[str, Any]
     vectors: Tree
     live: Array | None
 
@@ -41,8 +41,8 @@ class Terms(NamedTuple):
             `weights @ matrix`.
     """
 
-    scalars: dict[str, Array]
-    weighted: dict[str, Array]
+    scalars: dict[str, Any]
+    weighted: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,11 @@ class Tile:
 
         `distinct` is false where a row meets itself, and None if none does.
         """
-        live = None if anchors.live is None else (anchors.live & others.live) != 0
+        live = (
+            None
+            if anchors.live is None or others.live is None
+            else (anchors.live & others.live) != 0
+        )
         return self.terms(products, anchors.vectors, others.vectors, both(distinct, live))
 
     def reduce(self, scalars: Array, axis: int, keepdims: bool = False) -> Array:
@@ -117,7 +121,7 @@ def contract(left: Array, right: Array, axes: tuple[int, int]) -> Array:
     )
 
 
-def both(first: Array | None, second: Array | None) -> Array | None:
+def both(first: Array | None, second: Array | None) -> Any:
     """Logical and, where None is true everywhere."""
     if first is None or second is None:
         return second if first is None else first
@@ -141,6 +145,10 @@ def pad_rows(rows: Rows, size: int) -> Rows:
     return jax.tree.map(lambda a: jnp.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)), rows)
 
 
+def rebuild(model: Tree, leaves: Any) -> Tree:
+    return jax.tree.unflatten(jax.tree.structure(model), leaves)
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
@@ -152,7 +160,7 @@ def label_words(labels: Array) -> list[Array]:
     return list(lax.bitcast_convert_type(labels, jnp.int32).T)
 
 
-def same_label(anchor: list[Array], other: list[Array]) -> Array | None:
+def same_label(anchor: list[Array], other: list[Array]) -> Any:
     """Compares two results of `label_words`. None if there are no words, so that all match."""
     same = None
     for mine, theirs in zip(anchor, other, strict=True):

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxpriv.kernels import ring
-from jaxpriv.kernels.tile import Rows, Terms, Tile, contract, pad_rows, round_up, unfusable
+from jaxpriv.kernels.tile import Rows, Terms, Tile, contract, pad_rows, rebuild, round_up, unfusable
 
 LANES, SUBLANES = 128, 8
 VMEM_BYTES = 16 * 2**20  # The smallest default limit, that of v4 and v5e.
@@ -67,7 +67,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         {name: total(rows.matrices[name].shape[1]) for name in outputs.weighted},
     )
     totals = pl.pallas_call(
-        functools.partial(_step, tile, height, visitors is None, jax.tree.structure(out_shape)),
+        functools.partial(_step, tile, height, visitors is None, outputs),
         jax.tree.leaves(out_shape),
         grid=(size // height, size // height),
         in_specs=[jax.tree.map(by_anchor, anchors), jax.tree.map(by_other, others)],
@@ -75,7 +75,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         interpret=pltpu.InterpretParams() if interpret else False,
     )(anchors, others)
-    scalars, weighted = jax.tree.structure(out_shape).unflatten([t[: rows.size] for t in totals])
+    scalars, weighted = rebuild(out_shape, [t[: rows.size] for t in totals])
     return Terms({name: column[:, 0] for name, column in scalars.items()}, weighted)
 
 
@@ -85,9 +85,9 @@ def _with_vectors(rows: Rows, shape: tuple[int, int]) -> Rows:
 
 
 def _step(
-    tile: Tile, height: int, within: bool, structure: Any, anchors: Rows, others: Rows, *out: Any
+    tile: Tile, height: int, within: bool, outputs: Terms, anchors: Rows, others: Rows, *out: Any
 ) -> None:
-    totals = structure.unflatten(out)
+    totals = rebuild(outputs, out)
     i, j = pl.program_id(0), pl.program_id(1)
     shape = (height, height)
 

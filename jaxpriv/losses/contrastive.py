@@ -179,7 +179,7 @@ def _loss(
 ) -> Array:
     def whole(batch: Tree, temperature: Array) -> Array:
         if "views" in batch:
-            batch = _twins_as_classes(*batch["views"], batch["where"], placement.axis_name)
+            batch = _twins_as_classes(batch["views"], batch["where"], placement.axis_name)
         given_dtype = batch["embeddings"].dtype
         dtype = jnp.float64 if given_dtype == jnp.float64 else jnp.float32
         exact = dataclasses.replace(contrast, bfloat16=given_dtype == jnp.bfloat16)
@@ -194,11 +194,12 @@ def _loss(
     return sharded.with_auto_axes(whole, batch, temperature)
 
 
-def _twins_as_classes(a: Array, b: Array, where: Array | None, axis_name: ring.AxisName) -> Tree:
-    first = 0 if axis_name is None else lax.axis_index(axis_name) * len(a)
+def _twins_as_classes(views: Tree, where: Array | None, axis_name: ring.AxisName) -> Tree:
+    images = len(views[0])
+    first = 0 if axis_name is None else lax.axis_index(axis_name) * images
     return {
-        "embeddings": jnp.concatenate([a, b]),
-        "labels": jnp.tile(first + jnp.arange(len(a), dtype=jnp.int32), 2),
+        "embeddings": jnp.concatenate(views),
+        "labels": jnp.tile(first + jnp.arange(images, dtype=jnp.int32), 2),
         "where": None if where is None else jnp.tile(where, 2),
     }
 
@@ -207,7 +208,8 @@ def _mean(
     contrast: Contrast, shifted: bool | None, batch: Tree, temperature: Array, placement: Placement
 ) -> Array:
     def share(inputs: Tree) -> Array:
-        values, counts = _anchors(contrast, shifted, *inputs, placement)
+        batch, temperature = inputs
+        values, counts = _anchors(contrast, shifted, batch, temperature, placement)
         counted = ring.sum_over(counts.sum(dtype=values.dtype), placement.axis_name)
         return values.sum() / jnp.maximum(counted, 1)
 

@@ -32,7 +32,8 @@ def on_devices(
     """
 
     def local(rows: Tree, scalars: Tree, placement: Placement) -> Array:
-        return loss(*ring.varying_like((rows, scalars), (rows, scalars)), placement)
+        rows, scalars = ring.varying_like((rows, scalars), (rows, scalars))
+        return loss(rows, scalars, placement)
 
     mesh = mesh_of(rows)
     axes = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)

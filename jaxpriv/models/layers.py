@@ -1,18 +1,75 @@
-"""The convolution that every encoder uses, so that it can be tuned in one place."""
+"""The convolution and the pooling of every encoder, in the forms that XLA runs fastest."""
+
+import itertools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 
-def convolve(
-    x: Float[Array, "n h w c"], kernel: Float[Array, "k k c f"], stride: int
-) -> Float[Array, "n y x f"]:
+Maps = Float[Array, "n _h _w _c"]
+
+
+def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
     """Cross-correlation with ``k // 2`` zeros on every side, as PyTorch's ResNets pad."""
-    pad = kernel.shape[0] // 2
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(pad, pad)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    size = len(kernel)
+    on_cpu = jax.default_backend() == "cpu"
+    # XLA's CPU convolution is a hundred times slower on a map that is smaller than its kernel.
+    if on_cpu and (size == 1 or min(x.shape[1:3]) < size):
+        windows = _windows(x, size, stride)
+        return jnp.concatenate(windows, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+    padding = (size // 2, size // 2)
+    if (size, stride) == (7, 2):
+        # Three channels fill no vector unit. This is the same sum over 2 × 2 patches of pixels.
+        taps = jnp.pad(kernel, [(1, 0), (1, 0), (0, 0), (0, 0)]).transpose(3, 0, 1, 2)
+        x, kernel = fold_patches(x, 2), fold_patches(taps, 2).transpose(1, 2, 3, 0)
+        stride, padding = 1, (2, 1)
+    # On a CPU the layers on either side would be fused into the weight gradient's transposes.
+    fence = lax.optimization_barrier if on_cpu else lambda maps: maps
+    layout = ("NHWC", "HWIO", "NHWC")
+    return fence(
+        lax.conv_general_dilated(
+            fence(x), kernel, (stride, stride), [padding] * 2, dimension_numbers=layout
+        )
     )
+
+
+def fold_patches(x: Maps, patch: int) -> Maps:
+    """Turns each square patch into the channels of one place. Zeros fill the last ones."""
+    n, height, width, channels = x.shape
+    x = jnp.pad(x, [(0, 0), (0, -height % patch), (0, -width % patch), (0, 0)])
+    x = x.reshape(n, x.shape[1] // patch, patch, -1, patch * channels).swapaxes(2, 3)
+    return x.reshape(*x.shape[:3], -1)
+
+
+def _windows(x: Maps, size: int, stride: int) -> list[Maps]:
+    """What each place in a kernel sees."""
+    _, height, width, _ = x.shape
+    x = jnp.pad(x, [(0, 0), (size // 2, size // 2), (size // 2, size // 2), (0, 0)])
+    places = itertools.product(range(size), repeat=2)
+    return [x[:, i : i + height : stride, j : j + width : stride] for i, j in places]
+
+
+def max_pool(x: Maps) -> Maps:
+    """3 × 3 windows at a stride of 2, on maps that are not negative.
+
+    Elementwise maxima fuse with their neighbours, which a windowed reduction and its gradient
+    do not.
+    """
+
+    def pad(maps: Maps, axis: int, before: int, after: int) -> Maps:
+        edges = [(before, after, 0) if k == axis else (0, 0, 0) for k in range(maps.ndim)]
+        return lax.pad(maps, jnp.zeros((), maps.dtype), edges)
+
+    for axis in (1, 2):
+        x = pad(x, axis, 0, x.shape[axis] % 2)
+        pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
+        centre, following = jnp.unstack(pairs, axis=axis + 1)
+        x = jnp.maximum(jnp.maximum(centre, following), pad(following, axis, 1, -1))
+    return x
 
 
 class Conv(nn.Module):

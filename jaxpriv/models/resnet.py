@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Real
 
 from jaxpriv.config import Architecture
-from jaxpriv.models.layers import Conv
+from jaxpriv.models.layers import Conv, fold_patches, max_pool
 
 _IMAGENET_MEAN = (123.675, 116.28, 103.53)
 _IMAGENET_STD = (58.395, 57.12, 57.375)
@@ -84,22 +84,15 @@ class ResNet(nn.Module):
         # Broadcasting turns one grey channel into three.
         x = ((pixels - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)).astype(self.dtype)
         if small:
-            x = Conv(layout.widths[0], name="conv1")(_fold_patches(x))
+            patch = math.ceil(max(x.shape[1:3]) / _SMALL_STEM_SIDE)
+            x = Conv(layout.widths[0], name="conv1")(fold_patches(x, patch))
             x = nn.relu(norm(name="bn1")(x))
         else:
             x = nn.relu(norm(name="bn1")(Conv(layout.widths[0], 7, 2, name="conv1")(x)))
-            x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
+            x = max_pool(x)
         for stage, (depth, width) in enumerate(zip(layout.depths, layout.widths, strict=True)):
             halve = stage > 0 and not (small and x.shape[1] <= _SMALL_LAST_SIDE)
             for i in range(depth):
                 stride = 2 if halve and i == 0 else 1
                 x = Block(width, stride, layout.bottleneck, norm, name=f"layer{stage + 1}_{i}")(x)
         return jnp.mean(x, axis=(1, 2), dtype=jnp.float32)
-
-
-def _fold_patches(x: Float[Array, "n h w c"]) -> Float[Array, "n y x f"]:
-    n, height, width, channels = x.shape
-    patch = math.ceil(max(height, width) / _SMALL_STEM_SIDE)
-    x = jnp.pad(x, [(0, 0), (0, -height % patch), (0, -width % patch), (0, 0)])
-    x = x.reshape(n, x.shape[1] // patch, patch, -1, patch * channels).swapaxes(2, 3)
-    return x.reshape(*x.shape[:3], -1)

@@ -9,10 +9,10 @@ from jaxpriv import losses
 from jaxpriv.kernels import tpu
 from tests.losses.cases import LOSSES, assert_close, assert_meets_definition, expected, inputs
 
-needs_gpu_interpreter = pytest.mark.skipif(
+needs_recent_jax = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="older interpreters take no wgmma operand from registers"
 )
-INTERPRETERS = ["interpret_tpu", pytest.param("interpret_gpu", marks=needs_gpu_interpreter)]
+INTERPRETERS = ["interpret_tpu", pytest.param("interpret_gpu", marks=needs_recent_jax)]
 
 
 @pytest.mark.parametrize("backend", INTERPRETERS)
@@ -32,7 +32,7 @@ def test_kernel_meets_the_definition(backend, name, n, dtype, options):
     assert_meets_definition(name, *inputs(name, n, dtype=dtype), backend=backend, **options)
 
 
-@needs_gpu_interpreter
+@needs_recent_jax
 def test_gpu_pipeline_reuses_its_buffers(monkeypatch):
     monkeypatch.setattr("jaxpriv.kernels.gpu.MULTIPROCESSORS", 1)  # One block takes all columns.
     monkeypatch.setattr("jaxpriv.kernels.gpu.SHARED_BYTES", 128 * (192 + 256))  # In two stages.
@@ -56,7 +56,7 @@ def test_kernel_under_pmap(backend, name, width):
 
 @pytest.mark.parametrize(
     ("platform", "marker"),
-    [("tpu", "tpu_custom_call"), pytest.param("cuda", "mosaic_gpu", marks=needs_gpu_interpreter)],
+    [("tpu", "tpu_custom_call"), pytest.param("cuda", "mosaic_gpu", marks=needs_recent_jax)],
 )
 @pytest.mark.parametrize("name", ["supcon", "private_unicon", *LOSSES[-2:]])
 def test_kernel_lowers_for_its_platform_on_a_mesh(platform, marker, name):
