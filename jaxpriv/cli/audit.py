@@ -54,10 +54,11 @@ def audit(
     seed: Annotated[int, typer.Option(min=0, help="Decides the splits and the attackers.")] = 0,
 ) -> None:
     """Measure what newly trained attackers get out of a file of features."""
+    from jaxpriv.runs.folder import check_out_folder
+
     if max_leak is not None and not 0 <= max_leak <= 1:
         raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {max_leak}.")
-    if any(place.is_file() for place in (out, *out.parents)):
-        raise JaxprivError(f"--out must be a folder, but a file is in the way of {out}.")
+    check_out_folder(out)
     if (out / "run.json").exists():
         raise JaxprivError(
             f"{out} is a run folder, whose own audit would be lost. Use another --out."

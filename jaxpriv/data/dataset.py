@@ -51,6 +51,8 @@ def open_source(
     progress: Progress | None = None,
 ) -> sources.Source:
     """Lists the images and reads the labels. A local path wins over a name."""
+    if data is None and labels is not None:
+        raise JaxprivError("--labels needs what it describes: pass --data or --features.")
     name = "digits" if data is None else str(data)
     path = Path(name).expanduser()
     url = tfds_files.as_url(name)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv.audit import Audit, audit, write_report
-from jaxpriv.audit.inputs import check_columns
+from jaxpriv.audit.inputs import check_columns, check_images
 from jaxpriv.data.columns import Column
 from jaxpriv.data.images import Progress
 from jaxpriv.data.splits import TEST, TRAIN
@@ -24,6 +24,8 @@ def check_auditable(examples: Examples) -> None:
     if not examples.private and examples.preparation is None:
         raise JaxprivError("With features, name at least one column to hide with --private.")
     rows = np.flatnonzero(examples.split != TRAIN)
+    if examples.preparation is not None:
+        check_images(examples.inputs, len(examples.inputs))
     try:
         check_columns(_values(examples.private, rows), _values(examples.targets, rows), len(rows))
     except JaxprivError as error:

@@ -80,10 +80,15 @@ class Model:
 
     @classmethod
     def of(cls, run: Run, weights: dict[str, Any]) -> "Model":
-        data = run.record["data"]
-        preparation = data["preparation"] and Preparation(**data["preparation"])
-        config = Config.from_dict(run.record["config"])
-        return cls(config, dict(data["targets"]), preparation, weights)
+        try:
+            data = run.record["data"]
+            preparation = data["preparation"] and Preparation(**data["preparation"])
+            config = Config.from_dict(run.record["config"])
+            return cls(config, dict(data["targets"]), preparation, weights)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise JaxprivError(
+                f"The settings in {run.folder} are damaged, or from a later jaxpriv: {error!r}"
+            ) from error
 
     def templates(self, inputs: np.ndarray) -> np.ndarray:
         """float32 templates of prepared uint8 images or, for a run on features, of features."""

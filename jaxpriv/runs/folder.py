@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -64,14 +65,22 @@ def open_run(folder: Path) -> Run:
     return Run(folder, record)
 
 
+def check_out_folder(folder: Path) -> None:
+    """Refuses, before any work, a place where no folder can or should be made."""
+    # A path reads gs://bucket as a local folder called "gs:", which goes when a cloud VM does.
+    if re.match(r"\w{2,}:/", folder.as_posix()):
+        raise JaxprivError("--out must be a local folder, not a URL. Copy the folder afterwards.")
+    if any(place.is_file() for place in (folder, *folder.parents)):
+        raise JaxprivError(f"--out must be a folder, but a file is in the way of {folder}.")
+
+
 @contextlib.contextmanager
 def claim_run(folder: Path, record: Mapping[str, Any]) -> Iterator[Run]:
     """Locks a folder for a new run, or for going on with one that has the same record.
 
     A run that fails before its first checkpoint leaves nothing behind.
     """
-    if any(place.is_file() for place in (folder, *folder.parents)):
-        raise JaxprivError(f"--out must be a folder, but a file is in the way of {folder}.")
+    check_out_folder(folder)
     run = Run(folder, json.loads(json.dumps({"format": FORMAT, **record})))
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
