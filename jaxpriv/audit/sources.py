@@ -10,12 +10,11 @@ from jaxpriv.audit.core import audit
 from jaxpriv.audit.gan import GanAttack
 from jaxpriv.audit.results import Audit
 from jaxpriv.data.cache import decode_cached
-from jaxpriv.data.features import read_features
 from jaxpriv.data.images import list_images
-from jaxpriv.data.labels import read_labels
+from jaxpriv.data.joining import order_file, read_labelled_features
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.tables import read_table
-from jaxpriv.errors import JaxprivError
+
+_NO_GAIN = 0.02  # Of a target's accuracy over its majority share.
 
 
 def audit_files(
@@ -50,12 +49,9 @@ def audit_files(
         seed: Decides the splits and the attackers' draws.
         progress: Called with a task's name, the steps done and the steps in all.
     """
-    x = read_features(Path(features))
-    names = _file_names(Path(features), len(x))
-    table = read_labels(Path(labels), [*private, *targets], group=group, rows=len(x), names=names)
+    columns = [*private, *targets]
+    x, table, names = read_labelled_features(Path(features), Path(labels), columns, group)
     notes, pixels = list(table.notes), None
-    if names is not None:
-        notes.append("Labels were joined to the templates by file name.")
     if images is not None:
         listed = table.table.file_names() if names is None else [names[row] for row in table.rows]
         files = list_images(images).named(listed)
@@ -76,15 +72,11 @@ def audit_files(
         seed=seed,
         progress=progress,
     )
+    scores = result.target.values()
+    if names is None and scores and all(s.accuracy < s.majority_share + _NO_GAIN for s in scores):
+        notes.append(
+            "The features tell next to nothing about the targets. If the table's rows are in "
+            "another order than theirs, this audit is void: templates from `jaxpriv encode` need "
+            f"their {order_file(Path(features)).name} beside them."
+        )
     return replace(result, notes=notes + result.notes)
-
-
-def _file_names(features: Path, rows: int) -> list[str] | None:
-    """The image behind each template, if `encode` recorded it."""
-    order = features.with_suffix(".rows.csv")
-    if not order.exists():
-        return None
-    names = read_table(order).values("file").tolist()
-    if len(names) != rows:
-        raise JaxprivError(f"{order} lists {len(names):,} files, but {features} has {rows:,} rows.")
-    return names

@@ -18,12 +18,19 @@ FEATURE_SUFFIXES = (".npy", ".npz", ".safetensors", ".parquet", *_TABLE_SUFFIXES
 
 _KEY_TITLES = {"", "unnamed: 0", "index", "id", "row", "file", "filename", "file_name", "image_id"}
 
+Keys = dict[str, list[str]]
+
 
 def read_features(path: str | Path) -> np.ndarray:
     """Finite features of shape ``(n, d)``, as float32, or float64 where float32 would round.
 
     Further axes are flattened. A column of row numbers or file names is not a feature.
     """
+    return read_keyed_features(path)[0]
+
+
+def read_keyed_features(path: str | Path) -> tuple[np.ndarray, Keys]:
+    """The features, and the columns of row numbers or file names beside them, by title."""
     path = Path(path)
     suffix = path.suffix.lower()
     if not path.is_file():
@@ -36,7 +43,7 @@ def read_features(path: str | Path) -> np.ndarray:
     readers = {".npy": _numpy, ".npz": _numpy, ".safetensors": _tensors, ".parquet": _parquet}
     try:
         refuse_web_page(path)
-        array = readers.get(suffix, _table)(path)
+        array, keys = readers.get(suffix, _table)(path)
     except JaxprivError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -56,7 +63,7 @@ def read_features(path: str | Path) -> np.ndarray:
             f"{path}: row {row}, column {column} (counting from 0) is {features[row, column]}. "
             f"Rows with NaN or infinite values: {len(faulty):,}."
         )
-    return features
+    return features, keys
 
 
 def _only_array(path: Path, names: Iterable[str]) -> str:
@@ -68,14 +75,15 @@ def _only_array(path: Path, names: Iterable[str]) -> str:
     return fitting[0]
 
 
-def _numpy(path: Path) -> np.ndarray:
+def _numpy(path: Path) -> tuple[np.ndarray, Keys]:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
-        is_array = isinstance(loaded, np.ndarray)
-        return loaded if is_array else np.asarray(loaded[_only_array(path, loaded.files)])
+        if isinstance(loaded, np.ndarray):
+            return loaded, {}
+        return np.asarray(loaded[_only_array(path, loaded.files)]), {}
 
 
-def _tensors(path: Path) -> np.ndarray:
+def _tensors(path: Path) -> tuple[np.ndarray, Keys]:
     import ml_dtypes  # Teaches NumPy bfloat16.
     import safetensors
 
@@ -84,33 +92,34 @@ def _tensors(path: Path) -> np.ndarray:
             array = file.get_tensor(_only_array(path, file.keys()))
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(error) from error
-    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array, {}
 
 
-def _parquet(path: Path) -> np.ndarray:
+def _parquet(path: Path) -> tuple[np.ndarray, Keys]:
     import pandas as pd
 
-    blocks = []
-    for title, column in pd.read_parquet(path).items():
+    frame, blocks = pd.read_parquet(path), []
+    keys = {str(frame.index.name or ""): list(map(str, frame.index))}
+    for title, column in frame.items():
         first = column.iloc[0] if len(column) else 0
         if isinstance(first, np.ndarray):
             if len({np.shape(cell) for cell in column}) > 1:
                 raise JaxprivError(f"{path}: the rows of {title!r} differ in length.")
             blocks.append(np.stack(column.to_list()))
         elif _is_key(str(title), str(first)):
-            continue
+            keys[str(title)] = [str(cell).strip() for cell in column]
         elif pd.api.types.is_numeric_dtype(column):
             blocks.append(column.to_numpy(getattr(column.dtype, "numpy_dtype", None)))
         else:
             raise JaxprivError(f"{path}: {title!r} holds {first!r}; features must be numbers.")
-    return np.column_stack(blocks)
+    return np.column_stack(blocks), keys
 
 
 def _is_key(title: str, cell: str) -> bool:
     return title.strip().lower() in _KEY_TITLES or is_image_name(cell.strip())
 
 
-def _table(path: Path) -> np.ndarray:
+def _table(path: Path) -> tuple[np.ndarray, Keys]:
     rows = read_rows(path)
     top = list(itertools.islice(rows, 50))
     start, header = _first_data_row(path, top)
@@ -126,10 +135,13 @@ def _table(path: Path) -> np.ndarray:
             header, width = ["", *header], width + 1  # R gives the row names no title.
     first = sample[0] + [""] * width
     keep = [i for i in range(left, width) if not _is_key(header[i], first[i])]
+    keys: dict[int, list[str]] = {i: [] for i in sorted(set(range(left, width)) - set(keep))}
     features, reader = [], NumberReader()
     for line, row in itertools.chain(top[start:], rows):
         if len(row) < width or "".join(row[:left] + row[width:]).strip():
             raise JaxprivError(f"{path}, line {line} has {len(row)} values, not {width - left}.")
+        for index, cells in keys.items():
+            cells.append(row[index].strip())
         values = [row[index] for index in keep]
         try:
             features.append(np.array(values, np.float64))
@@ -143,7 +155,7 @@ def _table(path: Path) -> np.ndarray:
             features.append(np.array(numbers))
     if doubt := reader.ambiguous():
         raise JaxprivError(f"{path}, line {doubt[0]} has {doubt[1]!r}, {AMBIGUITY}")
-    return np.stack(features)
+    return np.stack(features), {header[index].strip(): cells for index, cells in keys.items()}
 
 
 def _first_data_row(path: Path, top: list[Row]) -> tuple[int, list[str] | None]:

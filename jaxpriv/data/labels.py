@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Self
 
 import numpy as np
 
 from jaxpriv.data import celeba
 from jaxpriv.data.columns import Column, read_column, read_people
+from jaxpriv.data.names import is_image_name
 from jaxpriv.data.tables import Table, read_table
 from jaxpriv.errors import JaxprivError
 
@@ -66,6 +67,7 @@ def read_labels(
     group: str | None = None,
     rows: int | None = None,
     names: Sequence[str] | None = None,
+    keys: Mapping[str, list[str]] | None = None,
 ) -> Labels:
     """Reads the labels of an array's rows from a table.
 
@@ -75,6 +77,7 @@ def read_labels(
         group: The column that tells people apart. CelebA's identities load by themselves.
         rows: The array's length, when row ``i`` of the table describes its row ``i``.
         names: The file behind each row of the array, when rows are joined by name.
+        keys: Columns of the array's own file that tell its rows apart, by title.
     """
     table = celeba.complete(read_table(Path(path), columns), Path(path))
     if names is not None:
@@ -84,4 +87,24 @@ def read_labels(
             f"{path} has {len(table):,} rows of labels, but there are {rows:,} rows of features. "
             "Row i of the table must describe row i of the features."
         )
+    else:
+        _refuse_other_order(table, keys or {})
     return select_labels(table, columns, group)
+
+
+def _refuse_other_order(table: Table, keys: Mapping[str, list[str]]) -> None:
+    """Labels on the wrong rows would look like features that give nothing away."""
+    for title, ours in keys.items():
+        if table.find(title) is not None:
+            theirs = table.values(title).tolist()
+        elif is_image_name(ours[0]) and any(map(is_image_name, table.cells[0])):
+            theirs = table.file_names()
+        else:
+            continue
+        ours, theirs = ([PureWindowsPath(cell).name for cell in each] for each in (ours, theirs))
+        if ours != theirs and sorted(ours) == sorted(theirs):
+            row = next(row for row, cell in enumerate(ours) if cell != theirs[row])
+            raise JaxprivError(
+                f"{table.place(row)} describes {theirs[row]!r}, but that row of the features is "
+                f"{ours[row]!r}. Sort both files in the same way."
+            )

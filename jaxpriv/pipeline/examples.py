@@ -12,9 +12,8 @@ from jaxpriv.data import celeba
 from jaxpriv.data.cache import digest
 from jaxpriv.data.columns import Column
 from jaxpriv.data.dataset import load_dataset
-from jaxpriv.data.features import read_features
 from jaxpriv.data.images import Progress
-from jaxpriv.data.labels import read_labels
+from jaxpriv.data.joining import read_labelled_features
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.data.splits import split_rows
 from jaxpriv.errors import JaxprivError
@@ -120,10 +119,14 @@ def load_features(
     one_row_per_person: bool = False,
     seed: int = 0,
 ) -> Examples:
-    """Features to train on. Row i of the table describes their row i. See `load_images`."""
+    """Features to train on. See `load_images` for the arguments.
+
+    Row i of the table describes their row i, unless `encode`'s ``NAME.rows.csv`` lies beside them:
+    then the table is joined by file name.
+    """
     _check_roles(targets, private, group, one_row_per_person)
-    inputs = read_features(features)
-    table = read_labels(Path(labels), [*targets, *private], group=group, rows=len(inputs))
+    columns = [*targets, *private]
+    inputs, table, _ = read_labelled_features(Path(features), Path(labels), columns, group)
     split, split_notes = split_rows(table, seed)
     inputs = inputs if len(table.rows) == len(inputs) else inputs[table.rows]
     arrays = [inputs, split, table.groups, *(column.codes for column in table.columns.values())]

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxpriv.data.features import FEATURE_SUFFIXES, read_features
 from jaxpriv.data.images import Progress, list_images, read_batches
+from jaxpriv.data.joining import order_file, recorded_names
 from jaxpriv.data.numbers import is_number
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline.model import BATCH_SIZE, Model, encode_pixels, load_model
@@ -21,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Encoded(NamedTuple):
-    """The templates, the file behind each (None for features), and a count of skipped files."""
+    """The templates, the file behind each (None if unknown), and a count of skipped files."""
 
     templates: np.ndarray
     files: list[str] | None
@@ -39,7 +40,7 @@ def encode(
     """Writes the templates of images or features to ``out``, the only file to share.
 
     Images go in a secret random order, which only ``NAME.rows.csv`` beside ``NAME.npy`` records.
-    An earlier record is kept under a numbered name. Features keep their order.
+    An earlier record is kept under a numbered name. Features keep their order, and any record.
 
     Args:
         run: A finished run folder.
@@ -56,11 +57,12 @@ def encode(
         kind = "images" if are_features else "features, so it takes one feature file"
         raise JaxprivError(f"{run} cannot encode {paths[0]}: it was trained on {kind}.")
     if are_features:
-        encoded = Encoded(model.protect(read_features(paths[0])), None, 0)
+        templates = model.protect(read_features(paths[0]))
+        encoded = Encoded(templates, recorded_names(paths[0], len(templates)), 0)
     else:
         encoded = _encode_images(model, paths, skip_bad, progress)
 
-    order = out.with_suffix(".rows.csv")
+    order = order_file(out)
     with _replacing(out) as draft, contextlib.ExitStack() as later:
         np.save(draft, encoded.templates)
         if encoded.files is not None:
@@ -77,7 +79,7 @@ def encode(
 
 def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[str, np.ndarray]:
     """Writes a CSV with a row per template and a column per target, and returns the columns."""
-    out = _output(out, ".csv", [Path(templates), Path(templates).with_suffix(".rows.csv")])
+    out = _output(out, ".csv", [Path(templates), order_file(Path(templates))])
     predictions = load_model(run).predict(read_features(templates))
     columns = ([name, *values] for name, values in predictions.items())
     with _replacing(out) as draft:

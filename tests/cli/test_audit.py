@@ -69,6 +69,12 @@ def test_shuffled_templates_are_joined_to_labels_and_images_by_name(run, tmp_pat
     assert "lists 80 files, but templates.npy has 100 rows" in text
 
 
+def test_features_that_miss_their_target_raise_the_question_of_order(run):
+    assert "another order" not in run("--private", "[/b]", "--target", "secret")[1]
+    np.save("templates.npy", np.ones((ROWS, 2)))
+    assert "another order" in run("--private", "[/b]", "--target", "secret")[1]
+
+
 def test_a_runs_own_audit_is_not_overwritten(run, tmp_path):
     (tmp_path / "run.json").write_text("{}")
     status, text = run("--private", "secret", "--out", ".")
@@ -83,6 +89,7 @@ def test_a_runs_own_audit_is_not_overwritten(run, tmp_path):
         (np.where(np.arange(ROWS)[:, None] == 42, np.nan, 1), ["--private", "secret"], "42"),
         (np.ones((ROWS, 2)), ["--private", "secret", "--max-leak", "55"], "between 0 and 1"),
         (np.ones((ROWS, 2)), ["--private", "secret", "--out", "labels.csv"], "must be a folder"),
+        (np.ones((ROWS, 2)), ["--private", "secret", "--out", "gs://b/out"], "not a URL"),
     ],
 )
 def test_bad_input_exits_2_and_writes_nothing(run, tmp_path, features, options, message):
