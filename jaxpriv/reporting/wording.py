@@ -6,6 +6,8 @@ from typing import Any
 # A gain over the floor counts as a finding when its whole interval lies above these.
 _SSIM_MARGIN = 0.01
 _LINKING_MARGIN = 0.02
+# Images pass only if the interval also ends below this. Unprotected face features gain about 0.035.
+_SSIM_PASS = 0.02
 
 
 def percent(share: float) -> str:
@@ -38,7 +40,9 @@ def headline(figures: Mapping[str, Any]) -> tuple[str, str]:
 
     leaked, unclear, clean = named("leak"), named("too little data"), named("no leak found")
     if not figures["private"] and not images_leak(figures):
-        (unclear if figures["reconstruction"] is None else clean).append("the images")
+        drawn = figures["reconstruction"]
+        passed = drawn is not None and drawn["ssim_gain_interval"][1] < _SSIM_PASS
+        (clean if passed else unclear).append("the images")
     given_away = leaked + ["part of the images"] * images_leak(figures)
     given_away += ["which rows belong to one person"] * people_link(figures)
     clauses = [

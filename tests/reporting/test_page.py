@@ -65,6 +65,12 @@ def test_images_alone_can_be_audited(tmp_path, rows, sentence):
     assert sentence in Page(tmp_path / "report.html").text
 
 
+def test_images_do_not_pass_on_an_interval_that_allows_a_large_gain():
+    drawn = {"ssim_gain_interval": [0.0, 0.2]}
+    figures = {"private": {}, "reconstruction": drawn, "reidentification": None}
+    assert headline(figures)[0] == "too little data"
+
+
 def test_the_headline_is_as_grave_as_the_worst_finding():
     figures = {
         "private": {"Age": {"verdict": "no leak found"}},
