@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -30,6 +31,7 @@ from jaxpriv.bench.losses import check_loss, relative_errors, time_loss
 from jaxpriv.bench.steps import BATCHES, time_stage
 from jaxpriv.bench.timing import time_calls
 from jaxpriv.config import Config, preset
+from jaxpriv.training.process import keep_compilations
 from jaxpriv.training.synthetic import synthetic_stage
 
 SIZES = (8192, 65536)
@@ -55,6 +57,15 @@ def time_torch_loss(case: Case, ours: Any) -> float | None:
         return None
 
 
+def time_jax_loss(case: Case, backend: str) -> float | None:
+    """None if the matrices do not fit the card."""
+    try:
+        return time_loss(case, backend, 0.2).median_seconds
+    except jax.errors.JaxRuntimeError as error:
+        print(case, backend, str(error)[:200], file=sys.stderr)
+        return None
+
+
 def loss_figures(loss: str) -> Figures:
     for dtype, backend in itertools.product(("bfloat16", "float32"), ("pallas", "xla")):
         check = check_loss(Case(loss, 1500, dtype=dtype), backend)
@@ -63,25 +74,30 @@ def loss_figures(loss: str) -> Figures:
             sys.exit(1)
     cases = [Case(loss, n, dtype="bfloat16") for n in SIZES]
     ours = [jax.device_get(case.value_and_grad("pallas")(*case.inputs())) for case in cases]
+    work = {case: ["pallas", "xla", "dense"] for case in cases}
+    if loss in ("supcon", "hsic"):
+        work[Case(loss, HUGE, dtype="bfloat16")] = ["pallas"]
+        for n, dtype in ((1024, "bfloat16"), (1024, "float32"), (8192, "float32")):
+            work[Case(loss, n, dtype=dtype)] = ["pallas", "xla"]
+    for case, backends in work.items():
+        for backend in backends:
+            if backend != "dense" or case.n == SIZES[0]:  # Tuning the larger one fills the card.
+                case.value_and_grad(backend).lower(*case.inputs()).compile()
     torch_losses.compiled(cases[0], "cuda")()
     torch.cuda.empty_cache()
     yield None
 
     # PyTorch goes first, because it can give its memory back.
-    peers = [time_torch_loss(*pair) for pair in zip(cases, ours, strict=True)]
+    peers = {case: time_torch_loss(case, result) for case, result in zip(cases, ours, strict=True)}
     torch.cuda.empty_cache()
-    for case, peer in zip(cases, peers, strict=True):
-        times = {name: time_loss(case, name, 0.2).median_seconds for name in ("pallas", "xla")}
-        times |= {"dense": time_loss(case, "dense", 0.2).median_seconds, "torch": peer}
-        fastest = min(filter(None, (times["dense"], peer)), default=None)
-        ratio = fastest and fastest / times["pallas"]
-        yield {"loss": loss, "n": case.n, **times, "ratio": ratio}
-    if loss in ("supcon", "hsic"):
-        yield dataclasses.asdict(time_loss(Case(loss, HUGE, dtype="bfloat16"), "pallas"))
-        for n, dtype in ((1024, "bfloat16"), (1024, "float32"), (8192, "float32")):
-            case, backends = Case(loss, n, dtype=dtype), ("pallas", "xla")
-            times = {name: time_loss(case, name, 0.1).median_seconds for name in backends}
-            yield {"loss": loss, "n": n, "dtype": dtype, **times}
+    for case, backends in work.items():
+        fused = time_loss(case, "pallas", 0.2)
+        figure = {"loss": loss, "n": case.n, "dtype": case.dtype, "pallas": fused.median_seconds}
+        figure |= {backend: time_jax_loss(case, backend) for backend in backends[1:]}
+        if case in peers:
+            fastest = min(filter(None, (figure["dense"], peers[case])), default=None)
+            figure |= {"torch": peers[case], "ratio": fastest and fastest / fused.median_seconds}
+        yield figure | {"pallas bytes": fused.peak_bytes}
 
 
 def paper_config() -> Config:
@@ -104,9 +120,10 @@ def training_figures() -> Figures:
         return metrics
 
     on_one_batch()
+    time_stage("", stage, seconds=0)
     yield None
-    fed = time_stage("", stage, seconds=6).median_seconds
-    unfed = time_calls(on_one_batch, seconds=6).median
+    fed = time_stage("", stage, seconds=4).median_seconds
+    unfed = time_calls(on_one_batch, seconds=4).median
     yield {"jaxpriv views/s": 2 * BATCH_SIZE / fed, "waiting for input": 1 - unfed / fed}
 
 
@@ -134,10 +151,12 @@ def torch_training_figures() -> Figures:
 
 def serve(part: str, parent: Connection) -> None:
     parts = {"training": training_figures, "torch training": torch_training_figures}
-    for figure in parts[part]() if part in parts else loss_figures(part):
-        parent.send(figure)
-        if figure is None:
-            parent.recv()
+    with tempfile.TemporaryDirectory() as cache:
+        keep_compilations(Path(cache))  # So that a turn starts with its programs compiled.
+        for figure in parts[part]() if part in parts else loss_figures(part):
+            parent.send(figure)
+            if figure is None:
+                parent.recv()
 
 
 def collect(child: Connection, figures: list[dict[str, Any]]) -> bool:

@@ -113,8 +113,8 @@ class EncoderConfig(_Settings):
     architecture: Architecture = "small"
     image_size: int | None = None
     init: str | None = None
-    loss: ContrastiveLoss = "private_supcon"
-    temperature: float = 0.1
+    loss: ContrastiveLoss = "private_unicon"
+    temperature: float = 0.2
     precision: Precision = "auto"
     augmentation: Augmentation = Augmentation()
     schedule: Schedule = Schedule(12, 64, "muon", 0.005, 0.1, min_steps=200)
@@ -183,7 +183,7 @@ _PRESETS = {
         EncoderConfig(
             architecture="resnet18",
             image_size=128,
-            loss="private_unicon",
+            temperature=0.1,
             augmentation=Augmentation(min_area=0.2, colour=0.4, grey=0.2, erase=0.0),
             schedule=Schedule(100, 128, "sgd", 0.1, 1e-4, warmup=0.0),
         ),

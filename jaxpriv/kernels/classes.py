@@ -1,5 +1,6 @@
 """Sums and maxima over each row's class, across devices, for any integer labels."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpriv.kernels import ring
-from jaxpriv.kernels.tile import Tree
+from jaxpriv.kernels.tile import Tree, both
 
 
 class Classes:
@@ -26,6 +27,12 @@ class Classes:
         """Replaces the values of masked rows."""
         return values if self.where is None else jnp.where(self.where[:, None], values, otherwise)
 
+    def without(self, rows: Array) -> "Classes":
+        """The same classes, with these rows masked too."""
+        fewer = copy.copy(self)
+        fewer.where = both(self.where, ~rows)
+        return fewer
+
     def sum(self, values: Array) -> Array:
         values = self.live(values)
         if self.labels is None:
@@ -40,7 +47,8 @@ class Classes:
 
     def max(self, values: Array) -> Array:
         """Has no gradient, and is the same on every device to the last bit."""
-        values = self.live(lax.stop_gradient(values), -jnp.inf)
+        lowest = jnp.iinfo(values.dtype).min if values.dtype.kind in "iu" else -jnp.inf
+        values = self.live(lax.stop_gradient(values), lowest)
         if self.labels is None:
             largest = values.max(axis=0, keepdims=True)
             return largest if self.axis_name is None else lax.pmax(largest, self.axis_name)

@@ -17,12 +17,13 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxpriv.kernels.backends import Placement, reduce_pairs
 from jaxpriv.kernels.classes import Classes
-from jaxpriv.kernels.distances import Distances, Points
+from jaxpriv.kernels.distances import Distances, Points, spread_about_mean
 from jaxpriv.kernels.gradients import differentiable_once
 from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, both, label_words, only, same_label
 
 FEWEST_UNBIASED_ROWS = 4
 FLAT_EXPONENT = 0.05  # Below this, four terms of the series give exp(-t) - 1 to float32.
+LARGEST_RATE = 1e30  # Keeps an absurdly small bandwidth from making 0 · inf.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,19 +73,17 @@ def dependence_share(
         name = distances.name
         points = distances.prepare(inputs[name], classes, dtype)
         own, rate = dict(points.vectors), None
-        spread = lax.stop_gradient(points.spread)
         if dependence.kernel == "gaussian":
             if (sigma := bandwidths[name]) is not None:
                 rate = 0.5 * (points.unit / sigma) ** 2
             else:
                 whole = points if given is None else distances.prepare(inputs[name], batch, dtype)
                 rate = _default_rate(whole, points.unit, batch)
-            rate = own["rate"] = jnp.full_like(points.spread, rate)
-            if sigma is not None and dependence.normalized and dtype == jnp.float32:
-                farthest = 4 * batch.max(points.spread[:, None])[0]
-                own["flat"] = (rate * farthest < FLAT_EXPONENT).astype(jnp.int32)
+            rate = own["rate"] = jnp.full_like(points.spread, jnp.minimum(rate, LARGEST_RATE))
+            if dependence.normalized and dtype == jnp.float32:
+                own["flat"] = (rate * points.typical < FLAT_EXPONENT).astype(dtype)
         own = lax.stop_gradient(own)
-        own["shift"], sizes[name] = _estimate_means(dependence, own, spread, classes)
+        own["shift"], sizes[name] = _estimate_means(dependence, own, points)
         at_zero = _kernel(dependence, jnp.zeros_like(points.spread), None, own)
         diagonals[name] = (0 if dependence.kernel == "distance" else at_zero.value) - 2 * own[
             "shift"
@@ -106,23 +105,20 @@ def dependence_share(
 
 def _default_rate(whole: Points, unit: Array, batch: Classes) -> Array:
     """`1 / (2σ²)` for rows over `unit`, where σ² is the variance of the batch as one class."""
-    variance = batch.mean(whole.spread[:, None]).reshape(())
+    variance = batch.mean(spread_about_mean(whole.centred, batch)[:, None]).reshape(())
     return 0.5 * (unit / whole.unit) ** 2 / jnp.where(variance == 0, 1, variance)
 
 
-def _estimate_means(
-    dependence: Dependence, own: Tree, spread: Array, classes: Classes
-) -> tuple[Array, Array]:
-    """Shifts `u` with `matrix_ij ≈ u_i + u_j`, and the typical size of an entry.
+def _estimate_means(dependence: Dependence, own: Tree, points: Points) -> tuple[Array, Array]:
+    """Shifts `u` with `matrix_ij ≈ u_i + u_j`, and the size of each row's entries.
 
-    Row i's mean squared distance is its own spread plus its class's mean spread.
+    Row i's mean squared distance to the bulk of its class is its own spread plus the bulk's.
     """
-    variance = classes.mean(spread[:, None])[:, 0]
     row, typical = (
         _kernel(dependence, squared, squared == 0, own).value
-        for squared in (spread + variance, 2 * variance)
+        for squared in (points.spread + points.typical, 2 * points.typical)
     )
-    return row - typical / 2, typical
+    return row - typical / 2, row
 
 
 def _class_values(
@@ -131,6 +127,7 @@ def _class_values(
     """For each row, the measure within its class and the number of rows there."""
     columns = {**sums, "count": jnp.ones_like(sums["x"])}
     columns |= {f"rows {key}": sums[key[0]] * sums[key[1]] for key in dependence.products}
+    columns |= {f"size {name}": size**2 for name, size in sizes.items()}
     totals = dict(zip(columns, classes.sum(jnp.stack(list(columns.values()), 1)).T, strict=True))
     n = jnp.maximum(totals["count"], FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
     per_row, per_total, pairs = (
@@ -150,7 +147,7 @@ def _class_values(
 
     def is_rounding(name: str) -> Array:
         eps = jnp.finfo(n.dtype).eps
-        noise = 16 * eps * totals[2 * name] / pairs + (4 * eps * sizes[name]) ** 2
+        noise = 16 * eps * totals[2 * name] / pairs + (4 * eps) ** 2 * totals[f"size {name}"] / n
         return covariances[2 * name] <= noise
 
     constant = is_rounding("x") | is_rounding("y")
@@ -221,8 +218,10 @@ def _kernel(dependence: Dependence, squared: Array, tied: Array | None, own: Tre
     t = own["rate"] * squared
     value = exponential = jnp.exp(-t)
     if "flat" in own:
-        # Under a huge bandwidth all values round to 1. Centring cannot tell them from these.
-        value = jnp.where(own["flat"] != 0, t * (t * (t * (t / 24 - 1 / 6) + 0.5) - 1), value)
+        # Where a class is far narrower than the bandwidth its values would round to 1, so 1 is
+        # taken off them all, which centring does not notice.
+        series = t * (t * (t * (t * (1 / 24) - 1 / 6) + 0.5) - 1)
+        value = jnp.where(t < FLAT_EXPONENT * own["flat"], series, value - own["flat"])
     return _Entries(value, -2 * own["rate"] * exponential, -squared * exponential)
 
 

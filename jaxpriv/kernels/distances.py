@@ -13,6 +13,7 @@ from jaxpriv.kernels.tile import Terms, Tree, power_of_two_near
 MOST_COORDINATES = 4  # Up to here differences are cheaper than a matrix product, and exact.
 FEWEST_BYTES = 257  # Narrower rows of bytes are exact in floats too.
 BYTES_PER_SUM = 65_536  # 255² times this still fits uint32.
+OUTLIER_SPREAD = 4  # Times the mean spread, which at most a quarter of the rows can exceed.
 
 
 class Points(NamedTuple):
@@ -21,7 +22,8 @@ class Points(NamedTuple):
     Attributes:
         centred: The rows less their class's centre, over `unit`. Gradients flow through this.
         unit: The scalar that the rows were divided by.
-        spread: Each row's squared distance from its class's mean, in those units.
+        spread: Each row's squared distance from the bulk of its class, in those units.
+        typical: The mean spread of that bulk.
         matrices: Its part of `Rows.matrices`.
         vectors: Its part of `Rows.vectors`.
     """
@@ -29,6 +31,7 @@ class Points(NamedTuple):
     centred: Array
     unit: Array
     spread: Array
+    typical: Array
     matrices: dict[str, Array]
     vectors: Tree
 
@@ -51,41 +54,43 @@ class Distances:
         return cls(name, width, "bfloat16" if narrow else "floats")
 
     def prepare(self, rows: Array, classes: Classes, dtype: Any) -> Points:
+        """Moves each class's bulk to the origin, where `|a|² + |b|² - 2ab` does not cancel."""
         if self.form == "bytes":
             return self._prepare_bytes(rows, classes, dtype)
+        if jnp.issubdtype(rows.dtype, jnp.integer) and rows.dtype.itemsize >= 4:
+            # Floats would round large integers, such as times, before they are centred.
+            rows = (classes.max(rows) - rows).astype(f"uint{8 * rows.dtype.itemsize}")
         values = classes.live(rows.astype(dtype))
-        centred, reach = self._centre(values, classes)
-        unit = power_of_two_near(reach)
-        centred /= unit
-        fixed = lax.stop_gradient(centred)
-        spread = _spread(centred, classes)
-        if self.form == "coordinates":
-            return Points(centred, unit, spread, {}, {"coordinates": list(fixed.T)})
-        norms = jnp.sum(fixed**2, axis=1)
-        if self.form == "bfloat16":
-            fixed = fixed.astype(jnp.bfloat16)
-        return Points(centred, unit, spread, {self.name: fixed}, {"norms": norms})
+        fixed = lax.stop_gradient(values)
+        high, low = classes.max(fixed), -classes.max(-fixed)
+        ranges = jnp.where(high < low, 0, high - low).max(axis=1, keepdims=True)
+        unit = power_of_two_near(Classes(None, None, classes.axis_name).max(ranges).reshape(()))
 
-    def _centre(self, values: Array, classes: Classes) -> tuple[Array, Array]:
-        """Moves each class to the origin, where `|a|² + |b|² - 2ab` does not cancel.
+        def centre_of(rows: Classes) -> Array:
+            mean = rows.mean(fixed)
+            if classes.labels is not None and classes.axis_name is not None:
+                mean = classes.max(mean)  # Each device added the class up in another order.
+            return jnp.clip(mean, low, high)  # A constant column becomes exactly 0.
 
-        Also returns the largest magnitude that is left, anywhere in the batch.
-        """
-        high, low = classes.max(values), -classes.max(-values)
-        centre = classes.mean(lax.stop_gradient(values))
-        if classes.labels is not None and classes.axis_name is not None:
-            centre = classes.max(centre)  # Each device added the class up in another order.
-        centre = jnp.clip(centre, low, high)  # A constant column becomes exactly 0.
+        def spread_about(centre: Array) -> Array:
+            return jnp.sum((classes.live(fixed - centre) / unit) ** 2, axis=1)
+
+        # One far outlier would drag the mean away from all the other rows.
+        spread = spread_about(centre_of(classes))[:, None]
+        bulk = classes.without((spread > OUTLIER_SPREAD * classes.mean(spread))[:, 0])
+        centre = centre_of(bulk)
+        norms = spread = spread_about(centre)
         if self.form == "bfloat16":
-            # Within a factor of two a difference is exact, and further out none is needed.
-            centre = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=7)
-            exact = (jnp.minimum(centre / 2, centre * 2) <= low) & (
-                high <= jnp.maximum(centre / 2, centre * 2)
-            )
-            centre = jnp.where(exact, centre, 0)
-        reach = jnp.where(high < low, 0, jnp.maximum(high - centre, centre - low))
-        everywhere = Classes(None, None, classes.axis_name)
-        return classes.live(values - centre), everywhere.max(reach.reshape(-1, 1)).reshape(())
+            centre = _exactly_subtractable(centre, low, high)
+            norms = spread_about(centre)
+        centred = classes.live(values - centre) / unit
+
+        matrix = lax.stop_gradient(centred)
+        matrices, vectors = {}, {"coordinates": list(matrix.T[:MOST_COORDINATES])}
+        if self.form != "coordinates":
+            matrix = matrix.astype(jnp.bfloat16 if self.form == "bfloat16" else dtype)
+            matrices, vectors = {self.name: matrix}, {"norms": norms}  # type: ignore[dict-item]
+        return Points(centred, unit, spread, bulk.mean(spread[:, None])[:, 0], matrices, vectors)
 
     def _prepare_bytes(self, rows: Array, classes: Classes, dtype: Any) -> Points:
         signed = (rows ^ 128 if rows.dtype == jnp.uint8 else rows).astype(jnp.int8)
@@ -98,8 +103,9 @@ class Distances:
             for name, part in matrices.items()
         }
         values = signed.astype(dtype)
-        unit = jnp.ones((), dtype)
-        return Points(values, unit, _spread(values, classes), matrices, {"norms": norms})
+        spread = spread_about_mean(values, classes)
+        typical = classes.mean(spread[:, None])[:, 0]
+        return Points(values, jnp.ones((), dtype), spread, typical, matrices, {"norms": norms})
 
     def squared(self, products: Tree, anchor: Tree, other: Tree, dtype: Any) -> tuple[Array, Array]:
         """One tile of squared distances, and which of them are 0 for all that can be told."""
@@ -139,6 +145,15 @@ class Distances:
         return totals.scalars[self.name][:, None] * centred - totals.weighted[self.name]
 
 
-def _spread(values: Array, classes: Classes) -> Array:
+def _exactly_subtractable(centre: Array, low: Array, high: Array) -> Array:
+    """Within a factor of two a bfloat16 difference is exact, and further out none is needed."""
+    centre = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=7)
+    exact = (jnp.minimum(centre / 2, centre * 2) <= low) & (
+        high <= jnp.maximum(centre / 2, centre * 2)
+    )
+    return jnp.where(exact, centre, 0)
+
+
+def spread_about_mean(values: Array, classes: Classes) -> Array:
     """Its sum over a class does not change with the mean, so the mean takes no gradient."""
     return jnp.sum(classes.live(values - lax.stop_gradient(classes.mean(values))) ** 2, axis=1)

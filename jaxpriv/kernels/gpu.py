@@ -2,7 +2,7 @@
 
 A block keeps 64 rows per warpgroup in shared memory while one more warpgroup streams the columns
 past them. A tile goes from the tensor cores through the tile's mathematics and, as weights, back
-into the tensor cores without leaving the registers. The warpgroups drift apart, so that one
+into the tensor cores without leaving the registers. The warpgroups take turns there, so that one
 multiplies while another takes exponentials. Nothing is added atomically: results repeat exactly.
 """
 
@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,7 @@ HEIGHT = 64  # Rows of one warpgroup's matrix instruction.
 MULTIPROCESSORS = 132
 SHARED_BYTES = 220 * 1024  # Of 227 KiB; the rest is for the vectors and barriers.
 # What each computing thread may use, when the copying warpgroup gives up its own.
-REGISTERS = {1: 232, 2: 232, 3: 160, 4: 112}
-
-OVERRIDE: dict = {}
+REGISTERS = {1: 232, 2: 232, 3: 160}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +56,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
     size = round_up(rows.size, max(HEIGHT, plan.columns))
     own = pad_rows(rows, size)
     mine = _operands(own)
-    operands = (*mine, *(mine if visitors is None else _operands(pad_rows(visitors, size))))
+    operands = (mine, mine if visitors is None else _operands(pad_rows(visitors, size)))
     blocks = pl.cdiv(size, HEIGHT * plan.warpgroups)
     splits = _splits(blocks, size // plan.columns)
     out_type = Terms(
@@ -68,7 +66,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
             for name in outputs.weighted
         },
     )
-    kernel = _Kernel(tile, plan, own, out_type, splits, visitors is None, interpret)
+    kernel = _Kernel(tile, plan, own, out_type, splits, visitors is None)
     leaves, structure = jax.tree.flatten(operands)
 
     def pairs(*refs: Any) -> None:
@@ -76,7 +74,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         body = functools.partial(
             kernel.run, *jax.tree.unflatten(structure, inputs), rebuild(out_type, out)
         )
-        pl.run_scoped(body, *kernel.scratch(*mine), collective_axes="warpgroup")
+        pl.run_scoped(body, kernel.scratch(*mine), collective_axes="warpgroup")
 
     results = plgpu.kernel(
         pairs,
@@ -110,8 +108,6 @@ def _piece_count(dtype: Any) -> int:
 
 def _plan(rows: Rows, outputs: Terms) -> Plan | None:
     """The first shape, in order of measured speed, that fits registers and shared memory."""
-    if (key := ("b" if outputs.weighted else "f")) in OVERRIDE:
-        return Plan(*OVERRIDE[key])
     row_bytes = sum(
         2 * _padded_width(rows, name) * _piece_count(matrix.dtype)
         for name, matrix in rows.matrices.items()
@@ -161,6 +157,17 @@ def _multiply(total: Any, left: list[Any], right: list[Any]) -> None:
             plgpu.wgmma(total, left[k], right[order - k])
 
 
+class _Scratch(NamedTuple):
+    """A block's shared memory and barriers. `turn` is whose it is at the tensor cores."""
+
+    held: Tree
+    streamed: Tree
+    held_ready: Any
+    filled: Any
+    emptied: Any
+    turn: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
     """One block's program. Of `rows` it uses only the structure and the shapes."""
@@ -171,9 +178,8 @@ class _Kernel:
     out_type: Terms
     splits: int
     within: bool
-    interpret: bool
 
-    def scratch(self, matrices: Tree, vectors: Array) -> tuple[Any, ...]:
+    def scratch(self, matrices: Tree, words: Array) -> _Scratch:
         plan = self.plan
         swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
@@ -181,32 +187,24 @@ class _Kernel:
             def buffer(piece: Array) -> Any:
                 return plgpu.SMEM((count, height, piece.shape[1]), piece.dtype, transforms=swizzled)
 
-            words = plgpu.SMEM((count, len(vectors), height), jnp.int32)
-            return jax.tree.map(buffer, matrices), words
+            vectors = plgpu.SMEM((count, len(words), height), jnp.int32)
+            return jax.tree.map(buffer, matrices), vectors
 
         copies = len(jax.tree.leaves(matrices)) + 1
-        return (
-            buffers(plan.warpgroups, HEIGHT),
-            buffers(plan.stages, plan.columns),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=plan.warpgroups),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=plan.stages),
-            plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.stages),
+        return _Scratch(
+            held=buffers(plan.warpgroups, HEIGHT),
+            streamed=buffers(plan.stages, plan.columns),
+            held_ready=plgpu.Barrier(num_arrivals=copies, num_barriers=plan.warpgroups),
+            filled=plgpu.Barrier(num_arrivals=copies, num_barriers=plan.stages),
+            emptied=plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.stages),
+            turn=plgpu.Barrier(num_barriers=plan.warpgroups),
         )
 
-    def run(self, *refs: Any) -> None:
-        own_matrices, own_words, other_matrices, other_words, out, *scratch = refs
-        held, streamed, held_ready, filled, emptied = scratch
-        plan, size = self.plan, self.rows.size
-        warpgroup = lax.axis_index("warpgroup")
-        steps, split = size // plan.columns, lax.axis_index("split")
+    def run(self, own: Tree, others: Tree, out: Terms, scratch: _Scratch) -> None:
+        plan, warpgroup = self.plan, lax.axis_index("warpgroup")
+        steps, split = self.rows.size // plan.columns, lax.axis_index("split")
         first = lax.div(split * steps, self.splits)
         count = lax.div((split + 1) * steps, self.splits) - first
-
-        def fetch(source: Tree, start: Array, target: Tree, slot: Array, barrier: Any) -> None:
-            window = pl.ds(start, target[1].shape[-1])
-            for piece, buffer in zip(*map(_pieces, (source[0], target[0])), strict=True):
-                plgpu.copy_gmem_to_smem(piece.at[window], buffer.at[slot], barrier.at[slot])
-            plgpu.copy_gmem_to_smem(source[1].at[:, window], target[1].at[slot], barrier.at[slot])
 
         @pl.when(warpgroup == plan.warpgroups)
         def _copy() -> None:
@@ -215,11 +213,11 @@ class _Kernel:
 
             @pl.loop(0, count + plan.stages)
             def _(step: Array) -> None:
-                slot = lax.rem(step, plan.stages)
-                pl.when(step >= plan.stages)(lambda: plgpu.barrier_wait(emptied.at[slot]))
-                start = (first + step) * plan.columns
-                source = (other_matrices, other_words)
-                pl.when(step < count)(lambda: fetch(source, start, streamed, slot, filled))
+                slot, start = lax.rem(step, plan.stages), (first + step) * plan.columns
+                pl.when(step >= plan.stages)(lambda: plgpu.barrier_wait(scratch.emptied.at[slot]))
+                pl.when(step < count)(
+                    lambda: _fetch(others, start, scratch.streamed, slot, scratch.filled)
+                )
 
         @pl.when(warpgroup < plan.warpgroups)
         def _compute() -> None:
@@ -227,89 +225,116 @@ class _Kernel:
                 plgpu.set_max_registers(REGISTERS[plan.warpgroups], action="increase")
             wanted = (lax.axis_index("block") * plan.warpgroups + warpgroup) * HEIGHT
             # A warpgroup past the last row repeats it, to keep the barriers' counts.
-            top = jnp.minimum(wanted, size - HEIGHT)
-            fetch((own_matrices, own_words), top, held, warpgroup, held_ready)
-            plgpu.barrier_wait(held_ready.at[warpgroup])
-            anchors = self.load(held, warpgroup, axis=0)
+            top = jnp.minimum(wanted, self.rows.size - HEIGHT)
+            _fetch(own, top, scratch.held, warpgroup, scratch.held_ready)
+            plgpu.barrier_wait(scratch.held_ready.at[warpgroup])
+            totals = _with_accumulators(
+                functools.partial(self.sweep, scratch, top - first * plan.columns, count),
+                {name: total.shape[-1] for name, total in self.out_type.weighted.items()},
+            )
 
-            def accumulate(weighted: dict[str, Any]) -> None:
-                def step(k: Array, scalars: dict[str, Array]) -> dict[str, Array]:
-                    slot = lax.rem(k, plan.stages)
-                    plgpu.barrier_wait(filled.at[slot])
-                    offset = top - (first + k) * plan.columns
-                    sums = self.meet(anchors, streamed, slot, offset, weighted)
-                    plgpu.commit_smem()  # Orders our reads before the copy engine's next write.
-                    plgpu.barrier_arrive(emptied.at[slot])
-                    return self.tile.merge(scalars, sums)
+            @pl.when(wanted < self.rows.size)
+            def _store() -> None:
+                for ref, total in zip(jax.tree.leaves(out), jax.tree.leaves(totals), strict=True):
+                    ref[split, pl.ds(top, HEIGHT)] = total
 
-                start = jnp.full((HEIGHT,), self.tile.identity, jnp.float32)
-                start = plgpu.layout_cast(start, plgpu.Layout.WGMMA.reduce(1))
-                scalars = lax.fori_loop(0, count, step, dict.fromkeys(out.scalars, start))
-                totals = Terms(scalars, {name: total[...] for name, total in weighted.items()})
+    def sweep(self, scratch: _Scratch, offset: Array, count: Array, weighted: Tree) -> Terms:
+        """Totals `count` tiles. The first row lies `offset` rows after the first column."""
+        plan, warpgroup = self.plan, lax.axis_index("warpgroup")
+        anchors = self.load(scratch.held, warpgroup, axis=0)
+        pieces = scratch.streamed[0]
 
-                @pl.when(wanted < size)
-                def _store() -> None:
-                    for refs, values in zip(out, totals, strict=True):
-                        for name, ref in refs.items():
-                            ref[split, pl.ds(top, HEIGHT)] = values[name]
+        def inner_products(slot: Array) -> dict[str, Array]:
+            """Ends this warpgroup's turn, and waits for all that it has queued."""
 
-            widths = {name: total.shape[-1] for name, total in self.out_type.weighted.items()}
-            _with_accumulators(accumulate, widths)
+            def multiply(totals: dict[str, Any]) -> dict[str, Array]:
+                for name, total in totals.items():
+                    columns = [ref.at[slot].transpose((1, 0)) for ref in pieces[name]]
+                    _multiply(total, anchors.matrices[name], columns)
+                plgpu.barrier_arrive(scratch.turn.at[lax.rem(warpgroup + 1, plan.warpgroups)])
+                return {name: total[...] for name, total in totals.items()}
+
+            return _with_accumulators(multiply, dict.fromkeys(pieces, plan.columns))
+
+        def release(slot: Array) -> None:
+            plgpu.wgmma_wait(0)
+            plgpu.commit_smem()  # Orders our reads before the copy engine's next write.
+            plgpu.barrier_arrive(scratch.emptied.at[slot])
+
+        def step(k: Array, carry: Tree) -> Tree:
+            scalars, products = carry
+            slot = lax.rem(k, plan.stages)
+            others = functools.partial(self.load, scratch.streamed, slot, axis=1)
+            sums, weights = self.evaluate(products, anchors, others, offset - k * plan.columns)
+            scalars = self.tile.merge(scalars, sums)
+            plgpu.barrier_wait(scratch.turn.at[warpgroup])
+            for name, parts in weights.items():
+                _multiply(weighted[name], parts, [ref.at[slot] for ref in pieces[name]])
+            if plan.stages == 1:
+                release(slot)
+            # The last step multiplies its own columns again, which spares the loop a branch.
+            following = lax.rem(jnp.minimum(k + 1, count - 1), plan.stages)
+            pl.when(k + 1 < count)(lambda: plgpu.barrier_wait(scratch.filled.at[following]))
+            products = inner_products(following)
+            if plan.stages > 1:
+                release(slot)
+            return scalars, products
+
+        pl.when(warpgroup > 0)(lambda: plgpu.barrier_wait(scratch.turn.at[warpgroup]))
+        plgpu.barrier_wait(scratch.filled.at[0])
+        start = jnp.full((HEIGHT,), self.tile.identity, jnp.float32)
+        start = plgpu.layout_cast(start, plgpu.Layout.WGMMA.reduce(1))
+        carry = dict.fromkeys(self.out_type.scalars, start), inner_products(jnp.int32(0))
+        scalars, _ = lax.fori_loop(0, count, step, carry)
+        return Terms(scalars, {name: total[...] for name, total in weighted.items()})
 
     def load(self, buffers: Tree, slot: Array, axis: int) -> Rows:
         """A block with its matrices in shared memory, and its vectors spread over a tile."""
         matrices, words = buffers
-        vectors, structure = jax.tree.flatten(self.rows._replace(matrices={}))
+        model = self.rows._replace(matrices={})
         layout = plgpu.Layout.WGMMA.reduce(1 - axis)
         spread = []
-        for k, vector in enumerate(vectors):
+        for k, vector in enumerate(jax.tree.leaves(model)):
             word = plgpu.load(words.at[slot, k], layout=layout)  # type: ignore[call-arg]
             value = lax.bitcast_convert_type(word, vector.dtype)
             value = lax.broadcast_in_dim(value, (HEIGHT, self.plan.columns), [axis])
             spread.append(plgpu.layout_cast(value, plgpu.Layout.WGMMA))
         pieces = {name: [ref.at[slot] for ref in refs] for name, refs in matrices.items()}
-        return jax.tree.unflatten(structure, spread)._replace(matrices=pieces)
+        return rebuild(model, spread)._replace(matrices=pieces)
 
-    def meet(
-        self, anchors: Rows, streamed: Tree, slot: Array, offset: Array, weighted: dict[str, Any]
-    ) -> dict[str, Array]:
-        """Computes one tile, whose first row is `offset` rows after its first column."""
-        shape = (HEIGHT, self.plan.columns)
+    def evaluate(
+        self, products: Tree, anchors: Rows, others: Callable[[], Rows], offset: Array
+    ) -> tuple[dict[str, Array], dict[str, list[Array]]]:
+        """One tile's totals for each row, and its weights in bfloat16 pieces."""
 
-        def inner_products(totals: dict[str, Any]) -> dict[str, Array]:
-            for name, total in totals.items():
-                columns = [ref.at[slot].transpose((1, 0)) for ref in streamed[0][name]]
-                _multiply(total, anchors.matrices[name], columns)
-            return {name: total[...] for name, total in totals.items()}
-
-        products = _with_accumulators(inner_products, dict.fromkeys(anchors.matrices, shape[1]))
-
-        def evaluate(on_diagonal: bool) -> tuple[dict[str, Array], dict[str, list[Array]]]:
+        def terms(on_diagonal: bool) -> tuple[dict[str, Array], dict[str, list[Array]]]:
             distinct = None
             if on_diagonal:
+                shape, layout = (HEIGHT, self.plan.columns), plgpu.Layout.WGMMA
                 row, column = (
-                    plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-                    for axis in (0, 1)
+                    plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in (0, 1)
                 )
                 distinct = row + offset != column
-            others = self.load(streamed, slot, axis=1)
-            terms = self.tile.between(products, anchors, others, distinct)
-            pieces = {
-                name: _split_weights(weights, len(anchors.matrices[name]))
-                for name, weights in terms.weighted.items()
-            }
-            return {name: self.tile.reduce(s, 1) for name, s in terms.scalars.items()}, pieces
+            scalars, weighted = self.tile.between(products, anchors, others(), distinct)
+            return (
+                {name: self.tile.reduce(values, 1) for name, values in scalars.items()},
+                {name: _split(w, len(anchors.matrices[name])) for name, w in weighted.items()},
+            )
 
-        if self.within:
-            crosses = (offset > -HEIGHT) & (offset < self.plan.columns)
-            scalars, weights = lax.cond(crosses, lambda: evaluate(True), lambda: evaluate(False))
-        else:
-            scalars, weights = evaluate(False)
-        for name, pieces in weights.items():
-            _multiply(weighted[name], pieces, [ref.at[slot] for ref in streamed[0][name]])
-        if weights:
-            plgpu.wgmma_wait(0)
-        return scalars
+        if not self.within:
+            return terms(False)
+        crosses = (offset > -HEIGHT) & (offset < self.plan.columns)
+        return lax.cond(crosses, lambda: terms(True), lambda: terms(False))
+
+
+def _fetch(source: Tree, start: Array, target: Tree, slot: Array, barrier: Any) -> None:
+    """Copies the rows from `start` on into a slot of shared memory."""
+    (matrices, words), (buffers, word_buffer) = source, target
+    window = pl.ds(start, word_buffer.shape[-1])
+    for name, pieces in matrices.items():
+        for piece, buffer in zip(pieces, buffers[name], strict=True):
+            plgpu.copy_gmem_to_smem(piece.at[window], buffer.at[slot], barrier.at[slot])
+    plgpu.copy_gmem_to_smem(words.at[:, window], word_buffer.at[slot], barrier.at[slot])
 
 
 def _with_accumulators(body: Callable[[dict[str, Any]], Tree], widths: dict[str, int]) -> Tree:
@@ -318,11 +343,7 @@ def _with_accumulators(body: Callable[[dict[str, Any]], Tree], widths: dict[str,
     return pl.run_scoped(body, types) if types else body({})
 
 
-def _pieces(matrices: dict[str, list[Any]]) -> list[Any]:
-    return [piece for name in sorted(matrices) for piece in matrices[name]]
-
-
-def _split_weights(weights: Array, count: int) -> list[Array]:
+def _split(weights: Array, count: int) -> list[Array]:
     pieces = [weights.astype(jnp.bfloat16)]
     while len(pieces) < count:
         weights -= pieces[-1].astype(jnp.float32)

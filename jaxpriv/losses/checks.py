@@ -20,13 +20,22 @@ def as_array(values: Any) -> Any:
     return jnp.asarray(values) if traced else np.asarray(values)
 
 
-def real_rows(name: str, values: ArrayLike) -> Any:
+def real_rows(name: str, values: ArrayLike, *, shift_free: bool = False) -> Any:
+    """With `shift_free` the loss ignores a shift of all rows, which may then save digits."""
     array = as_array(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} needs at least one row and one column, got shape {array.shape}")
+    if array.dtype.kind in "iu" and _too_wide(array):
+        return array - np.median(array, axis=0) if shift_free else array.astype(np.float64)
     return array
+
+
+def _too_wide(integers: Any) -> bool:
+    """Whether JAX would cut these host integers to 32 bits and change them."""
+    wide = isinstance(integers, np.ndarray) and integers.dtype.itemsize > 4
+    return wide and bool(np.any(integers != integers.astype(np.int32)))
 
 
 def labels(name: str, values: ArrayLike, rows: int) -> Any:
@@ -35,8 +44,7 @@ def labels(name: str, values: ArrayLike, rows: int) -> Any:
         raise ValueError(f"{name} must have shape ({rows},), one per row, got {array.shape}")
     if array.dtype.kind not in "iub":
         raise ValueError(f"{name} must be integers, got {array.dtype}")
-    if isinstance(array, np.ndarray) and np.any(array != array.astype(np.int32)):
-        # JAX would cut these to 32 bits, and merge classes.
+    if _too_wide(array):
         return np.unique(array, return_inverse=True)[1].astype(np.int32)
     return array.astype(np.int32) if array.dtype == bool else array
 

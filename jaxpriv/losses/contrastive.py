@@ -177,7 +177,7 @@ def _loss(
     reduction: Reduction,
     placement: Placement,
 ) -> Array:
-    def whole(batch: Tree, temperature: Array) -> Array:
+    def whole(axes: sharded.Axes, batch: Tree, temperature: Array) -> Array:
         if "views" in batch:
             batch = _twins_as_classes(batch["views"], batch["where"], placement.axis_name)
         given_dtype = batch["embeddings"].dtype
@@ -188,10 +188,11 @@ def _loss(
             {**batch, "embeddings": batch["embeddings"].astype(dtype)},
             jnp.asarray(temperature, dtype),
             placement,
+            axes,
             per_row=reduction == "none",
         )
 
-    return sharded.with_auto_axes(whole, batch, temperature)
+    return sharded.with_mesh_axes(whole, batch, temperature)
 
 
 def _twins_as_classes(views: Tree, where: Array | None, axis_name: ring.AxisName) -> Tree:

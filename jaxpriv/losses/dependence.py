@@ -106,7 +106,7 @@ def _checked(
     unbiased: bool,
     axis_name: ring.AxisName,
 ) -> Tree:
-    a, b = checks.real_rows("x", x), checks.real_rows("y", y)
+    a, b = checks.real_rows("x", x, shift_free=True), checks.real_rows("y", y, shift_free=True)
     rows = len(a)
     if len(b) != rows:
         raise ValueError(f"x and y must have the same number of rows, got {a.shape} and {b.shape}")
@@ -145,11 +145,11 @@ def _loss(
 
         return sum_of_shares(share, (batch, bandwidths), placement.axis_name)
 
-    def whole(batch: Tree, bandwidths: Tree) -> Array:
+    def whole(axes: sharded.Axes, batch: Tree, bandwidths: Tree) -> Array:
         flat = {name: batch[name].reshape(len(batch[name]), -1) for name in "xy"}
         # Widened out here, a float16 gradient is rounded only after the caller has scaled it.
         flat = {name: a if a.dtype.kind in "iub" else a.astype(dtype) for name, a in flat.items()}
         bandwidths = jax.tree.map(lambda sigma: jnp.asarray(sigma, dtype), bandwidths)
-        return sharded.on_devices(total, batch | flat, bandwidths, placement)
+        return sharded.on_devices(total, batch | flat, bandwidths, placement, axes)
 
-    return sharded.with_auto_axes(whole, batch, bandwidths)
+    return sharded.with_mesh_axes(whole, batch, bandwidths)

@@ -1,6 +1,7 @@
 """Divides a loss among the devices when plain `jit` hands it arrays on a mesh."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,12 +13,15 @@ from jaxpriv.kernels import ring
 from jaxpriv.kernels.backends import Placement
 from jaxpriv.kernels.tile import Tree, round_up
 
+Axes = tuple[str, ...]
+
 
 def on_devices(
     loss: Callable[[Tree, Tree, Placement], Array],
     rows: dict[str, Array | None],
     scalars: Tree,
     placement: Placement,
+    axes: Axes,
     *,
     per_row: bool = False,
 ) -> Array:
@@ -28,15 +32,16 @@ def on_devices(
         rows: Arrays with one entry per row, the mask `"where"` among them.
         scalars: Values that every device needs.
         placement: The caller's back end and mapped axis.
+        axes: From `with_mesh_axes`.
         per_row: What `loss` returns.
     """
 
     def local(rows: Tree, scalars: Tree, placement: Placement) -> Array:
-        rows, scalars = ring.varying_like((rows, scalars), (rows, scalars))
+        device = None if placement.axis_name is None else jax.lax.axis_index(placement.axis_name)
+        rows, scalars = ring.varying_like((rows, scalars), (rows, scalars, device))
         return loss(rows, scalars, placement)
 
     mesh = mesh_of(rows)
-    axes = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
     devices = math.prod(mesh.shape[name] for name in axes)
     if devices == 1 or placement.axis_name is not None:
         return local(rows, scalars, placement)
@@ -58,15 +63,24 @@ def on_devices(
     return result[:count] if per_row else result
 
 
-def with_auto_axes(function: Callable[..., Array], *arguments: Tree) -> Array:
-    """Lets the compiler place the arrays inside `function`, where a mesh's axes are Explicit."""
+def with_mesh_axes(function: Callable[..., Array], *arguments: Tree) -> Array:
+    """Calls `function(axes, *arguments)` with the mesh axes that may share the work.
+
+    Those are the Auto axes and the Explicit ones that split an argument; another may belong to an
+    enclosing `vmap`. Inside `function` the compiler places the arrays on all of them.
+    """
     mesh = mesh_of(arguments)
-    if not mesh.explicit_axes:
-        return function(*arguments)
+    if mesh.manual_axes:  # The caller's own `shard_map` has divided the work.
+        return function((), *arguments)
+    named = jax.tree.leaves(
+        [tuple(jax.typeof(a).sharding.spec) for a in jax.tree.leaves(arguments)]
+    )
+    explicit = tuple(name for name in mesh.explicit_axes if name in named)
+    bound = functools.partial(function, (*explicit, *mesh.auto_axes))
+    if not explicit:
+        return bound(*arguments)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=jax.P())(
-            *arguments
-        )
+        return jax.sharding.auto_axes(bound, axes=explicit, out_sharding=jax.P())(*arguments)
 
 
 def mesh_of(arrays: Tree) -> jax.sharding.AbstractMesh:

@@ -95,11 +95,12 @@ def test_dependence_options(name, width, options):
     assert_meets_definition(name, (x, y), **options)
 
 
-def test_classes_that_have_collapsed_keep_their_inner_dependence():
-    name, given = "squared_distance_correlation", np.arange(24) % 2
+@pytest.mark.parametrize("name", DEPENDENCE)
+def test_classes_that_have_collapsed_keep_their_inner_dependence(name):
+    given, options = np.arange(24) % 2, {"normalized": True} if name == "hsic" else {}
     (x, y), _ = inputs(name, 24)
     y = (1e-4 * y + given[:, None]).astype(np.float32)
-    assert_meets_definition(name, (x, y), given=given)
+    assert_meets_definition(name, (x, y), given=given, **options)
 
 
 @pytest.mark.parametrize("name", DEPENDENCE)
@@ -126,3 +127,27 @@ def test_wide_rows_whose_distances_are_nearly_equal():
     name = "squared_distance_correlation"
     got = value_and_grads(name, (x, x + y), unbiased=True)[0]
     np.testing.assert_allclose(got, expected(name, (x, x + y), unbiased=True)[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "far", "options"),
+    [
+        ("squared_distance_correlation", 9999, {"unbiased": True}),
+        ("hsic", 1000, {"unbiased": True, "normalized": True}),
+        ("hsic", 1e5, {"bandwidth": (3, 3), "normalized": True}),
+    ],
+)
+def test_one_far_outlier_does_not_hide_the_dependence(name, far, options):
+    (x, y), _ = inputs(name, 27)
+    x[0, 0] = far
+    got, wanted = value_and_grads(name, (x, y), **options), expected(name, (x, y), **options)
+    np.testing.assert_allclose(got[0], wanted[0], rtol=1e-4)
+    np.testing.assert_allclose(got[1][1], wanted[1][1], atol=1e-3 * np.abs(wanted[1][1]).max())
+
+
+@pytest.mark.parametrize(("dtype", "start"), [(np.int32, 1_700_000_000), (np.int64, 10**13)])
+def test_large_integers_keep_their_differences(dtype, start):
+    name, steps = "squared_distance_correlation", np.arange(-10, 10) ** 2
+    wanted = expected(name, (steps, np.arange(20)))[0]
+    got = losses.squared_distance_correlation((start + steps).astype(dtype), np.arange(20))
+    np.testing.assert_allclose(got, wanted, rtol=1e-5)

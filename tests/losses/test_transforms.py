@@ -117,6 +117,28 @@ def test_sharded_arrays_under_plain_jit(name, shape, kind, spec):
     assert_close(compiled(placed, ()), expected(name, floats))
 
 
+def test_vmap_over_an_explicit_mesh_axis():
+    floats, labels = inputs("supcon", 24)
+    halves = jax.device_put(
+        split((floats, labels), 2), NamedSharding(mesh_of((2,), AxisType.Explicit), jax.P("batch"))
+    )
+    wanted = expected("supcon", [floats[0][12:]], [labels[0][12:]])[0]
+    got = np.asarray(jax.jit(jax.vmap(loss_of("supcon")))(*halves))
+    np.testing.assert_allclose(got[1], wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("spec", "copies"), [(jax.P("batch"), 1), (jax.P(), 2)])
+def test_shard_map_over_one_of_two_axes(spec, copies):
+    floats, labels = inputs("supcon", 12)
+    specs = {"in_specs": spec, "out_specs": jax.P(), "axis_names": {"batch"}}
+    mapped = jax.shard_map(loss_of("supcon", axis_name="batch"), mesh=mesh_of((2, 2)), **specs)
+
+    def wanted(z):
+        return definition("supcon", jnp.tile(z, (copies, 1)), np.tile(labels[0], copies))
+
+    assert_close(jax.jit(jax.value_and_grad(mapped))(floats, labels), in_float64(wanted, *floats))
+
+
 def test_memory_per_device_follows_the_local_batch():
     def temporary_bytes(devices):
         loss = functools.partial(losses.supcon, axis_name="batch")
