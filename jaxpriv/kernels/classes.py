@@ -27,6 +27,9 @@ class Classes:
         """Replaces the values of masked rows."""
         return values if self.where is None else jnp.where(self.where[:, None], values, otherwise)
 
+    def as_one(self) -> "Classes":
+        return Classes(None, self.where, self.axis_name)
+
     def without(self, rows: Array) -> "Classes":
         """The same classes, with these rows masked too."""
         fewer = copy.copy(self)

@@ -18,6 +18,7 @@ from jaxpriv.kernels.tile import (
     Tree,
     both,
     label_words,
+    live_flags,
     only,
     power_of_two_near,
     same_label,
@@ -36,12 +37,14 @@ class Contrast:
     Attributes:
         positives: How an anchor's positives are pooled: the mean of `s`, or `log Σ exp(-s)`.
         positives_repel: Whether they are in the sum over the negatives too.
+        one_positive: Whether every anchor is known to have exactly one, so none are counted.
         bfloat16: Whether the embeddings are bfloat16 values, to be multiplied as such.
         shifted: Whether to subtract each row's maximum before `exp`, at the cost of a pass.
     """
 
     positives: Literal["mean", "logsumexp"]
     positives_repel: bool = False
+    one_positive: bool = False
     bfloat16: bool = False
     shifted: bool = False
 
@@ -79,7 +82,7 @@ def pool_similarities(
     if contrast.bfloat16:
         # Rounding the normalised rows would cost three digits, so the tile is scaled instead.
         matrix, vectors["scale"] = embeddings.astype(jnp.bfloat16), scale
-    rows = Rows({"z": matrix}, vectors, None if where is None else where.astype(jnp.int32))
+    rows = Rows({"z": matrix}, vectors, live_flags(where))
     return _pool(contrast, placement, scaled, lax.stop_gradient(rows))
 
 
@@ -102,6 +105,8 @@ def _pool_forward(
     tile = Tile(functools.partial(_sums, contrast), symmetric=not contrast.shifted)
     totals, kept = reduce_pairs(tile, rows, placement, keep=True)
     sums = totals.scalars
+    if contrast.one_positive:
+        sums["count"] = (sums["negative"] != 0).astype(scaled.dtype)
     negative = jnp.log(sums["negative"]) + LOG_2 * shift["negative"]
     if contrast.positives == "mean":
         divisors = Pooled(sums["negative"], sums["count"])
@@ -172,7 +177,9 @@ def _sums(contrast: Contrast, products: Tree, anchor: Tree, other: Tree, paired:
     pairs = _Pairs(contrast, products, anchor, other, paired)
     exponential = pairs.exponential(anchor)
     sums = {"negative": only(pairs.negative, exponential)}
-    if contrast.positives == "mean":
+    if contrast.one_positive:
+        sums["positive"] = only(pairs.positive, pairs.similarity)
+    elif contrast.positives == "mean":
         sums["count"] = only(pairs.positive, jnp.ones_like(exponential))
         sums["positive"] = sums["count"] * pairs.similarity
     else:

@@ -17,9 +17,20 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxpriv.kernels.backends import Placement, reduce_pairs
 from jaxpriv.kernels.classes import Classes
-from jaxpriv.kernels.distances import Distances, Points, spread_about_mean
+from jaxpriv.kernels.distances import Distances
 from jaxpriv.kernels.gradients import differentiable_once
-from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, both, label_words, only, same_label
+from jaxpriv.kernels.points import Points, prepare_points
+from jaxpriv.kernels.tile import (
+    Rows,
+    Terms,
+    Tile,
+    Tree,
+    both,
+    label_words,
+    live_flags,
+    only,
+    same_label,
+)
 
 FEWEST_UNBIASED_ROWS = 4
 FLAT_EXPONENT = 0.05  # Below this, four terms of the series give exp(-t) - 1 to float32.
@@ -50,7 +61,7 @@ class Dependence:
 class _Moving(NamedTuple):
     """What an input's matrix is differentiated by."""
 
-    centred: Array
+    centred: Array | None
     rate: Array | None
 
 
@@ -65,20 +76,17 @@ def dependence_share(
 ) -> Array:
     """This device's part of the dependence between `inputs["x"]` and `inputs["y"]`."""
     classes = Classes(given, where, placement.axis_name)
-    batch = Classes(None, where, placement.axis_name)
     matrices: dict[str, Array] = {}
     vectors: Tree = {"class": [] if given is None else label_words(given)}
     moving, diagonals, sizes = {}, {}, {}
-    for distances in dependence.inputs:
-        name = distances.name
-        points = distances.prepare(inputs[name], classes, dtype)
+    prepared, kept = prepare_points(dependence.inputs, inputs, classes, dtype, placement)
+    for name, points in prepared.items():
         own, rate = dict(points.vectors), None
         if dependence.kernel == "gaussian":
             if (sigma := bandwidths[name]) is not None:
                 rate = 0.5 * (points.unit / sigma) ** 2
             else:
-                whole = points if given is None else distances.prepare(inputs[name], batch, dtype)
-                rate = _default_rate(whole, points.unit, batch)
+                rate = 0.5 / jnp.where(points.variance == 0, 1, points.variance)
             rate = own["rate"] = jnp.full_like(points.spread, jnp.minimum(rate, LARGEST_RATE))
             if dependence.normalized and dtype == jnp.float32:
                 own["flat"] = (rate * points.typical < FLAT_EXPONENT).astype(dtype)
@@ -91,22 +99,16 @@ def dependence_share(
         matrices |= points.matrices
         vectors[name], moving[name] = own, _Moving(points.centred, rate)
 
-    rows = Rows(matrices, vectors, None if where is None else where.astype(jnp.int32))
-    sums = _row_sums(dependence, placement, moving, rows)
+    rows = Rows(matrices, vectors, live_flags(where))
+    sums = _row_sums(dependence, placement, moving, rows, kept)
     if not dependence.unbiased:
         diagonals |= {key: diagonals[key[0]] * diagonals[key[1]] for key in dependence.products}
         sums = {key: total + diagonals[key] for key, total in sums.items()}
     values, counts = _class_values(dependence, sums, sizes, classes)
     counted = counts >= (FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
     counted = jnp.broadcast_to(counted if where is None else counted & where, (rows.size,))
-    total = batch.sum(counted[:, None].astype(dtype)).reshape(())
+    total = classes.as_one().sum(counted[:, None].astype(dtype)).reshape(())
     return jnp.sum(jnp.where(counted, values, 0)) / jnp.maximum(total, 1)
-
-
-def _default_rate(whole: Points, unit: Array, batch: Classes) -> Array:
-    """`1 / (2σ²)` for rows over `unit`, where σ² is the variance of the batch as one class."""
-    variance = batch.mean(spread_about_mean(whole.centred, batch)[:, None]).reshape(())
-    return 0.5 * (unit / whole.unit) ** 2 / jnp.where(variance == 0, 1, variance)
 
 
 def _estimate_means(dependence: Dependence, own: Tree, points: Points) -> tuple[Array, Array]:
@@ -157,26 +159,29 @@ def _class_values(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _row_sums(
-    dependence: Dependence, placement: Placement, moving: dict[str, _Moving], rows: Rows
+    dependence: Dependence, placement: Placement, moving: dict[str, _Moving], rows: Rows, kept: Tree
 ) -> dict[str, Array]:
     """Sums of both shifted matrices and of their products, off the diagonal, within classes."""
-    return reduce_pairs(Tile(functools.partial(_sums, dependence)), rows, placement)[0].scalars
+    return reduce_pairs(_sums_tile(dependence), rows, placement, kept=kept)[0].scalars
+
+
+def _sums_tile(dependence: Dependence) -> Tile:
+    return Tile(functools.partial(_sums, dependence), pooled=frozenset(dependence.products))
 
 
 def _row_sums_forward(
-    dependence: Dependence, placement: Placement, moving: Tree, rows: Tree
+    dependence: Dependence, placement: Placement, moving: Tree, rows: Tree, kept: Tree
 ) -> tuple[dict[str, Array], Tree]:
     # Images need no gradient, and theirs would cost more than all the rest.
     wanted = jax.tree.map(lambda leaf: leaf.value if leaf.perturbed else None, moving)
-    rows = custom_vjp_primal_tree_values(rows)
-    tile = Tile(functools.partial(_sums, dependence))
-    totals, kept = reduce_pairs(tile, rows, placement, keep=True)
+    rows, kept = custom_vjp_primal_tree_values((rows, kept))
+    totals, kept = reduce_pairs(_sums_tile(dependence), rows, placement, keep=True, kept=kept)
     return totals.scalars, (wanted, rows, kept)
 
 
 def _row_sums_backward(
     dependence: Dependence, placement: Placement, residuals: Tree, cotangent: Tree
-) -> tuple[dict[str, _Moving], None]:
+) -> tuple[dict[str, _Moving], None, None]:
     wanted, rows, kept = residuals
     wanted, cotangent = differentiable_once((wanted, cotangent))
     rows = rows._replace(vectors={**rows.vectors, "pull": cotangent})
@@ -184,16 +189,20 @@ def _row_sums_backward(
     tile = Tile(
         functools.partial(_slopes, dependence, jax.tree.map(lambda _: True, wanted)),
         symmetric=all(distances.form != "coordinates" for distances in moves),
+        pooled=frozenset({"rate x", "rate y"}),
     )
     totals = reduce_pairs(tile, rows, placement, kept=kept)[0]
     gradients = {}
     for distances in dependence.inputs:
-        name, centred = distances.name, wanted[distances.name].centred
-        gradients[name] = _Moving(
-            None if centred is None else distances.gradient(totals, centred),  # type: ignore[arg-type]
-            totals.scalars.get(f"rate {name}"),
-        )
-    return gradients, None
+        name, (centred, rate) = distances.name, wanted[distances.name]
+        by_rows, by_rate = None, totals.scalars.get(f"rate {name}")
+        if centred is not None:
+            by_rows = distances.gradient(totals, centred)
+            if rate is not None:
+                # Stretching the rows does what raising the rate does, which saves a sum.
+                by_rate = jnp.sum(by_rows * centred, axis=1) / jnp.where(rate == 0, 1, 2 * rate)
+        gradients[name] = _Moving(by_rows, by_rate)
+    return gradients, None, None
 
 
 _row_sums.defvjp(_row_sums_forward, _row_sums_backward, symbolic_zeros=True)
@@ -260,6 +269,6 @@ def _slopes(
             scalars, weighted = distances.gradient_terms(slopes, anchor[name], other[name])
             terms.scalars.update(scalars)
             terms.weighted.update(weighted)
-        if wanted[name].rate:
+        elif wanted[name].rate:
             terms.scalars[f"rate {name}"] = only(paired, 0.5 * weight * entry.rate_slope)
     return terms

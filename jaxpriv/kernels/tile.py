@@ -55,11 +55,13 @@ class Tile:
             has zeros in its matrices, and anything in its vectors.
         symmetric: Whether the scalars stay the same when anchor and other trade places.
         maximum: Whether scalars are totalled by maximum, and not by sum.
+        pooled: Symmetric sums for which it is all the same which row of a pair is credited.
     """
 
     terms: Callable[[dict[str, Array], Tree, Tree, Array | None], Terms]
     symmetric: bool = True
     maximum: bool = False
+    pooled: frozenset[str] = frozenset()
 
     def between(
         self, products: dict[str, Array], anchors: Rows, others: Rows, distinct: Array | None
@@ -131,6 +133,10 @@ def both(first: Array | None, second: Array | None) -> Any:
 def only(condition: Array | None, values: Array, otherwise: float = 0.0) -> Array:
     """`values` where `condition` holds, which None does everywhere."""
     return values if condition is None else jnp.where(condition, values, otherwise)
+
+
+def live_flags(where: Array | None) -> Array | None:
+    return None if where is None else where.astype(jnp.int32)
 
 
 def pad_rows(rows: Rows, size: int) -> Rows:

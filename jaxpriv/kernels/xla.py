@@ -1,12 +1,17 @@
 """Walks the tiles with plain XLA, on any platform."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, contract, pad_rows, round_up
+from jaxpriv.kernels import ring
+from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, contract, pad_rows, round_up, sum_dtype
+
+Index = int | Array
 
 # A CPU wants a tile that stays in cache, and an accelerator one that outlasts a kernel launch.
 # Any size is right on any platform, so a program exported for another one needs no dispatch.
@@ -18,6 +23,8 @@ ROW_MULTIPLE = {"cpu": 8, "gpu": 128, "tpu": 128}
 KEPT_PAIRS = 2**21
 KEPT_PAIRS_OF_WIDE_ROWS = 2**26
 WIDE = 384
+
+UNROLLED_STEPS = 2  # A loop this short costs more than compiling its tiles one by one.
 
 
 def worth_keeping(rows: Rows, blocks: int) -> frozenset[str]:
@@ -53,74 +60,143 @@ def reduce_pairs(
         padded = pad_rows(block, count * height)
         return jax.tree.map(lambda a: a.reshape(count, height, *a.shape[1:]), padded)
 
-    if visitors is None:
-        totals, kept = _within(tile, split(rows), keep, kept)
-    else:
-        totals, kept = _across(tile, split(rows), split(visitors), keep, kept)
+    blocks = split(rows)
+    others = blocks if visitors is None else split(visitors)
+    walk = _Walk(tile, blocks, others, keep)
+    totals, kept = walk.within(kept or (None, None)) if visitors is None else walk.across(kept)
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: rows.size], totals), kept
 
 
-def _within(tile: Tile, blocks: Rows, keep: frozenset[str], kept: Tree) -> tuple[Terms, Tree]:
-    """Visits each pair of blocks once, and credits both."""
-    count = blocks.size
-    kept_diagonal, kept_rest = kept or (None, None)
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    """The order of the tiles between blocks of anchors and blocks of others."""
 
-    def on_diagonal(inputs: tuple[Rows, Tree]) -> tuple[Terms, Tree]:
-        block, known = inputs
-        pair = _Pair(tile, block, block, known, distinct=~jnp.eye(block.size, dtype=bool))
-        return pair.for_rows(), pair.products_of(keep)
+    tile: Tile
+    blocks: Rows
+    others: Rows
+    keep: frozenset[str]
 
-    def off_diagonal(totals: Terms, inputs: tuple[Array, Tree]) -> tuple[Terms, Tree]:
-        step, known = inputs
-        # Each block meets its next neighbour, then the one after, and so on half way round.
-        i = step % count
-        j = (i + 1 + step // count) % count
-        pair = _Pair(tile, _block(blocks, i), _block(blocks, j), known)
-        totals = _credit(tile, totals, i, pair.for_rows())
-        return _credit(tile, totals, j, pair.for_columns()), pair.products_of(keep)
+    def within(self, kept: Tree) -> tuple[Terms, Tree]:
+        """Visits each pair of blocks once, and credits both."""
+        count = self.blocks.size
 
-    totals, kept_diagonal = lax.map(on_diagonal, (blocks, kept_diagonal))
-    if count > 1:
-        steps = jnp.arange(count * (count - 1) // 2)
-        totals, kept_rest = lax.scan(off_diagonal, totals, (steps, kept_rest))
-    return totals, (kept_diagonal, kept_rest)
+        def on_diagonal(i: Index, totals: Terms, known: Tree) -> tuple[Terms, Tree]:
+            # One slice that is read both down and across keeps XLA's CPU loops from vectorising.
+            pair = self.pair(i, i % count, known, on_diagonal=True)
+            return self.credit(totals, i, pair.for_rows()), pair.products
+
+        def off_diagonal(step: Index, totals: Tree, known: Tree) -> tuple[Tree, Tree]:
+            # Each block meets its next neighbour, then the one after, and so on half way round.
+            i = step % count
+            j = (i + 1 + step // count) % count
+            pair = self.pair(i, j, known)
+            for_rows, for_columns = pair.for_both(_block(transposed, i))
+            return (
+                self.credit(totals[0], i, for_rows),
+                self.credit(totals[1], j, for_columns),
+            ), pair.products
+
+        by_row, kept_diagonal = self.loop(count, on_diagonal, self.nothing(), kept[0])
+        if count == 1:
+            return by_row, (kept_diagonal, None)
+        # Columns have totals of their own, or XLA would copy the whole array at every tile. They
+        # are transposed, which lets the weights enter the product as they lie.
+        empty = self.nothing()
+        by_column = empty._replace(weighted=jax.tree.map(jnp.matrix_transpose, empty.weighted))
+        transposed = {name: self.blocks.matrices[name].mT for name in empty.weighted}
+        steps = count * (count - 1) // 2
+        (by_row, by_column), kept_rest = self.loop(
+            steps, off_diagonal, (by_row, by_column), kept[1]
+        )
+        by_column = by_column._replace(
+            weighted=jax.tree.map(jnp.matrix_transpose, by_column.weighted)
+        )
+        return self.tile.merge(by_row, by_column), (kept_diagonal, kept_rest)
+
+    def across(self, kept: Tree) -> tuple[Terms, Tree]:
+        count = self.blocks.size
+
+        def meet(step: Index, totals: Terms, known: Tree) -> tuple[Terms, Tree]:
+            pair = self.pair(step // count, step % count, known)
+            return self.credit(totals, step // count, pair.for_rows()), pair.products
+
+        return self.loop(count * count, meet, self.nothing(), kept)
+
+    def loop(self, steps: int, visit: Callable, totals: Tree, kept: Tree) -> tuple[Tree, Tree]:
+        """Runs `visit(step, totals, known products) -> (totals, products)`.
+
+        This is no `scan`, out of which differentiation would hoist every mask and constant as a
+        whole tile, to be read back at each step.
+        """
+        if steps <= UNROLLED_STEPS:
+            made = []
+            for step in range(steps):
+                totals, products = visit(step, totals, kept and kept[step])
+                made.append({name: products[name] for name in self.keep})
+            return totals, made
+
+        def advance(carry: Tree) -> Tree:
+            step, totals, made = carry
+            totals, products = visit(step, totals, _block(kept, step))
+            made = {name: _put(tiles, products[name], step) for name, tiles in made.items()}
+            return step + 1, totals, made
+
+        height = jax.tree.leaves(self.blocks)[0].shape[1]
+        room = {
+            name: jnp.zeros((steps, height, height), sum_dtype(self.blocks.matrices[name].dtype))
+            for name in self.keep - set(kept or ())
+        }
+        start = jnp.uint32(0), totals, ring.varying_like(room, self.blocks)
+        _, totals, room = lax.while_loop(lambda carry: carry[0] < steps, advance, start)
+        return totals, {name: (room | (kept or {}))[name] for name in self.keep}
+
+    def pair(self, i: Index, j: Index, known: Tree, on_diagonal: bool = False) -> "_Pair":
+        rows = _block(self.blocks, i)
+        distinct = ~jnp.eye(rows.size, dtype=bool) if on_diagonal else None
+        return _Pair(self.tile, rows, _block(self.others, j), known, distinct)
+
+    def nothing(self) -> Terms:
+        """The totals before any tile."""
+        scalars, weighted = self.tile.outputs(self.blocks)
+        shape = jax.tree.leaves(self.blocks)[0].shape[:2]
+        totals = Terms(
+            {name: jnp.full(shape, self.tile.identity, s.dtype) for name, s in scalars.items()},
+            {
+                name: jnp.zeros(self.blocks.matrices[name].shape, w.dtype)
+                for name, w in weighted.items()
+            },
+        )
+        return ring.varying_like(totals, self.blocks)
+
+    def credit(self, totals: Terms, index: Index, terms: Terms) -> Terms:
+        def add(whole: Array, part: Array) -> Array:
+            return _put(whole, self.tile.merge(_block(whole, index), part), index)
+
+        return Terms(
+            *(
+                old | {name: add(old[name], part) for name, part in new.items()}
+                for old, new in zip(totals, terms, strict=True)
+            )
+        )
 
 
-def _across(
-    tile: Tile, blocks: Rows, visitors: Rows, keep: frozenset[str], kept: Tree
-) -> tuple[Terms, Tree]:
-    def for_block(inputs: tuple[Rows, Tree]) -> tuple[Terms, Tree]:
-        block, known = inputs
-
-        def meet(inputs: tuple[Rows, Tree]) -> tuple[Terms, Tree]:
-            pair = _Pair(tile, block, *inputs)
-            return pair.for_rows(), pair.products_of(keep)
-
-        # One block's terms from each visiting block take no more room than the totals do.
-        terms, products = lax.map(meet, (visitors, known))
-        return jax.tree.map(lambda a: tile.reduce(a, 0), terms), products
-
-    return lax.map(for_block, (blocks, kept))
+def _block(blocks: Tree, index: Index) -> Tree:
+    if isinstance(index, int):
+        return jax.tree.map(lambda a: lax.index_in_dim(a, index, keepdims=False), blocks)
+    return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), blocks)
 
 
-def _block(blocks: Tree, index: Array) -> Tree:
-    take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-    return jax.tree.map(lambda a: take(a, index), blocks)
-
-
-def _credit(tile: Tile, totals: Terms, index: Array, terms: Terms) -> Terms:
-    put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
-    merged = tile.merge(_block(totals, index), terms)
-    return jax.tree.map(lambda whole, part: put(whole, part, index), totals, merged)
+def _put(whole: Array, part: Array, index: Index) -> Array:
+    return lax.dynamic_update_index_in_dim(whole, part, index, axis=0)
 
 
 class _Pair:
     """One tile: the terms between two blocks."""
 
     def __init__(
-        self, tile: Tile, rows: Rows, columns: Rows, known: Tree, distinct: Array | None = None
+        self, tile: Tile, rows: Rows, columns: Rows, known: Tree, distinct: Array | None
     ) -> None:
-        self.tile, self.rows, self.columns = tile, rows, columns
+        self.tile, self.columns = tile, columns
         self.products = dict(known or {})
         for name in sorted(rows.matrices.keys() - self.products.keys()):
             self.products[name] = contract(rows.matrices[name], columns.matrices[name], (1, 1))
@@ -132,23 +208,25 @@ class _Pair:
             )
             for axis, block in enumerate((rows, columns))
         )
-        self.terms = tile.between(self.products, self.down, self.along, distinct)
-
-    def products_of(self, names: frozenset[str]) -> dict[str, Array]:
-        return {name: self.products[name] for name in names}
+        self.scalars, weights = tile.between(self.products, self.down, self.along, distinct)
+        self.weights = {name: w.astype(rows.matrices[name].dtype) for name, w in weights.items()}
 
     def for_rows(self) -> Terms:
-        return self._total(self.terms.scalars, self.columns, axis=1)
+        matrices = self.columns.matrices
+        return Terms(
+            {name: self.tile.reduce(values, 1) for name, values in self.scalars.items()},
+            {name: contract(w, matrices[name], (1, 0)) for name, w in self.weights.items()},
+        )
 
-    def for_columns(self) -> Terms:
-        terms = self.terms
+    def for_both(self, transposed_rows: dict[str, Array]) -> tuple[Terms, Terms]:
+        """The totals of the rows, and those of the columns with their products transposed."""
+        for_rows, pooled, scalars = self.for_rows(), self.tile.pooled, self.scalars
+        for_rows.scalars.update(
+            {name: 2 * for_rows.scalars[name] for name in pooled & scalars.keys()}
+        )
         if not self.tile.symmetric:
-            terms = self.tile.between(self.products, self.along, self.down, None)
-        return self._total(terms.scalars, self.rows, axis=0)
-
-    def _total(self, scalars: dict[str, Array], others: Rows, axis: int) -> Terms:
-        weighted = {}
-        for name, weights in self.terms.weighted.items():
-            matrix = others.matrices[name]
-            weighted[name] = contract(weights.astype(matrix.dtype), matrix, (axis, 0))
-        return Terms({name: self.tile.reduce(s, axis) for name, s in scalars.items()}, weighted)
+            scalars = self.tile.between(self.products, self.along, self.down, None).scalars
+        return for_rows, Terms(
+            {name: self.tile.reduce(s, 0) for name, s in scalars.items() if name not in pooled},
+            {name: contract(transposed_rows[name], w, (1, 0)) for name, w in self.weights.items()},
+        )

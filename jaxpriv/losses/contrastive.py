@@ -22,6 +22,7 @@ from jaxpriv.losses import checks, sharded
 
 Reduction = Literal["mean", "none"]
 
+_NT_XENT = Contrast("mean", positives_repel=True, one_positive=True)
 _SUPCON = Contrast("mean", positives_repel=True)
 _PRIVATE_SUPCON = Contrast("mean")
 _UNICON = Contrast("logsumexp")
@@ -56,7 +57,7 @@ def nt_xent(
     if a.ndim != 2 or a.shape != b.shape:
         raise ValueError(f"view_a and view_b must both be (n, d), got {a.shape} and {b.shape}")
     batch = {"views": (a, b), "where": checks.mask(where, len(a))}
-    return _call(_SUPCON, batch, temperature, reduction, checks.placement(backend, axis_name))
+    return _call(_NT_XENT, batch, temperature, reduction, checks.placement(backend, axis_name))
 
 
 def supcon(

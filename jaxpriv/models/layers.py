@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-
 Maps = Float[Array, "n _h _w _c"]
 
 
