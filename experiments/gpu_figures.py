@@ -9,13 +9,14 @@ import argparse
 import dataclasses
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ from jaxpriv.training.synthetic import synthetic_stage
 SIZES = (8192, 65536)
 HUGE = 2**20
 BATCH_SIZE = 1024
+PREPARATION_SECONDS = 190
 Figures = Iterator[dict[str, Any] | None]  # None ends the preparation.
 
 
@@ -74,9 +76,10 @@ def loss_figures(loss: str) -> Figures:
             sys.exit(1)
     cases = [Case(loss, n, dtype="bfloat16") for n in SIZES]
     ours = [jax.device_get(case.value_and_grad("pallas")(*case.inputs())) for case in cases]
-    work = {case: ["pallas", "xla", "dense"] for case in cases}
-    if loss in ("supcon", "hsic"):
+    work = {cases[0]: ["pallas", "xla", "dense"], cases[1]: ["pallas", "dense"]}
+    if loss == "supcon":
         work[Case(loss, HUGE, dtype="bfloat16")] = ["pallas"]
+    if loss in ("supcon", "hsic"):
         for n, dtype in ((1024, "bfloat16"), (1024, "float32"), (8192, "float32")):
             work[Case(loss, n, dtype=dtype)] = ["pallas", "xla"]
     for case, backends in work.items():
@@ -122,8 +125,8 @@ def training_figures() -> Figures:
     on_one_batch()
     time_stage("", stage, seconds=0)
     yield None
-    fed = time_stage("", stage, seconds=4).median_seconds
-    unfed = time_calls(on_one_batch, seconds=4).median
+    fed = time_stage("", stage, seconds=3).median_seconds
+    unfed = time_calls(on_one_batch, seconds=3).median
     yield {"jaxpriv views/s": 2 * BATCH_SIZE / fed, "waiting for input": 1 - unfed / fed}
 
 
@@ -159,18 +162,24 @@ def serve(part: str, parent: Connection) -> None:
                 parent.recv()
 
 
-def collect(child: Connection, figures: list[dict[str, Any]]) -> bool:
-    """Prints a part's figures until it waits for its turn, which gives True, or ends."""
-    try:
-        while (figure := child.recv()) is not None:
+def collect(children: list[Any], figures: list[dict[str, Any]], seconds: float) -> list[Any]:
+    """Prints figures as they come, and returns the children that then wait for their turn."""
+    busy, waiting, deadline = list(children), [], time.time() + seconds
+    while busy and time.time() < deadline:
+        for child in wait(busy, timeout=1):
+            try:
+                figure = child.recv()
+            except EOFError:
+                busy.remove(child)
+                continue
+            if figure is None:
+                busy.remove(child)
+                waiting.append(child)
+                continue
             figures.append(figure)
-            shown = (
-                f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in figure.items()
-            )
-            print(*shown, flush=True)
-    except EOFError:
-        return False
-    return True
+            shown = (f"{v:.4g}" if isinstance(v, float) else v for v in figure.values())
+            print(*map("{}={}".format, figure, shown), flush=True)
+    return waiting
 
 
 def main() -> None:
@@ -179,23 +188,25 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=everything, choices=everything)
     parser.add_argument("--json", type=Path)
     options, context, start = parser.parse_args(), multiprocessing.get_context("spawn"), time.time()
-    running, figures = [], []
+    running, figures = {}, []
     for part in options.parts:
         child, parent = context.Pipe()
-        process = context.Process(target=serve, args=(part, parent))
-        process.start()
+        running[child] = context.Process(target=serve, args=(part, parent))
+        running[child].start()
         parent.close()
-        running.append((process, child))
-    waiting = [(process, child) for process, child in running if collect(child, figures)]
-    for process, child in waiting:
-        child.send("go")
-        collect(child, figures)
+    ready = collect(list(running), figures, PREPARATION_SECONDS)
+    for child in running.keys() - ready:  # It failed or is late, and would disturb the others.
+        running[child].kill()
+    for child, process in running.items():
+        if child in ready:
+            child.send("go")
+            collect([child], figures, math.inf)
         process.join()
         if options.json:
             options.json.write_text(json.dumps(figures, indent=1))
     versions = f"jax {jax.__version__}, torch {torch.__version__}"
     print(f"{torch.cuda.get_device_name()}, {versions}, {time.time() - start:.0f} s")
-    sys.exit(any(process.exitcode != 0 for process, _ in running))
+    sys.exit(any(process.exitcode != 0 for process in running.values()))
 
 
 if __name__ == "__main__":

@@ -118,6 +118,8 @@ def _plan(rows: Rows, outputs: Terms) -> Plan | None:
         Plan(warpgroups, columns, stages)
         for (warpgroups, columns), stages in itertools.product(shapes, (4, 3, 2, 1))
         if row_bytes * (HEIGHT * warpgroups + columns * stages) <= SHARED_BYTES
+        # A warpgroup waits for the next columns during its turn, so another must not hold them up.
+        and (stages > 1 or warpgroups == 1)
     ]
     for plan in fitting:
         in_tile = plan.columns // 2 * (max(len(rows.matrices), 1) + len(outputs.weighted) / 2)

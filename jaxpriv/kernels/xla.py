@@ -51,6 +51,10 @@ def reduce_pairs(
     """
     platform = jax.default_backend()
     count = max(1, round(rows.size / TILE_ROWS.get(platform, 2048)))
+    if platform == "cpu" and count >= 8:
+        count = (
+            count + 1
+        ) // 2  # Larger tiles multiply faster, once the diagonal's share is small.
     height = -(-rows.size // count)
     if count > 1:
         height = round_up(height, ROW_MULTIPLE.get(platform, 128))

@@ -33,11 +33,10 @@ def test_kernel_meets_the_definition(backend, name, n, dtype, options):
 
 
 @needs_recent_jax
-def test_gpu_pipeline_reuses_its_buffers(monkeypatch):
+@pytest.mark.parametrize(("name", "n"), [("supcon", 200), ("hsic", 70)])  # Two stages, and one.
+def test_gpu_pipeline_reuses_its_buffers(name, n, monkeypatch):
     monkeypatch.setattr("jaxpriv.kernels.gpu.MULTIPROCESSORS", 1)  # One block takes all columns.
-    monkeypatch.setattr("jaxpriv.kernels.gpu.SHARED_BYTES", 128 * (192 + 256))  # In two stages.
-    floats, labels = inputs("supcon", 300, dtype="bfloat16")
-    assert_meets_definition("supcon", floats, labels, backend="interpret_gpu")
+    assert_meets_definition(name, *inputs(name, n, d=128), backend="interpret_gpu")
 
 
 @pytest.mark.parametrize("backend", INTERPRETERS)
