@@ -19,7 +19,9 @@ from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree
 Backend = Literal["auto", "xla", "pallas", "interpret_gpu", "interpret_tpu"]
 
 # Where the fused kernel has been run, found right and measured faster than XLA.
-MEASURED_CARDS = ("NVIDIA H100", "NVIDIA H200")
+MEASURED_CARD = "NVIDIA H100"
+MEASURED_ROWS = 8192  # And more. At 1,024 XLA was the faster.
+MEASURED_WIDTHS = range(65, 129)  # The kernel pads all of these to 128.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ def reduce_pairs(
     as `kept`.
     """
     rows = ring.varying_like(rows, rows)
-    fused = _fused_kernel(placement.backend, rows)
+    fused = _fused_kernel(placement.backend, tile, rows)
     names: frozenset[str] = frozenset()
     if keep and fused is None:
         names = xla.worth_keeping(rows, ring.device_count(placement.axis_name))
@@ -59,9 +61,11 @@ def reduce_pairs(
     return totals, (kept_own, kept_visits)
 
 
-def _fused_kernel(backend: Backend, rows: Rows) -> Callable[..., Terms] | None:
+def _fused_kernel(backend: Backend, tile: Tile, rows: Rows) -> Callable[..., Terms] | None:
     """The function that runs a fused kernel, or None for XLA. Pallas is slow to import."""
-    if backend == "xla" or (backend == "auto" and not _measured_faster(rows)):
+    if backend == "xla" or (
+        backend == "auto" and not _measured_faster(tile, rows, jax.devices()[0].device_kind)
+    ):
         return None
     from jaxpriv.kernels import gpu, tpu
 
@@ -85,8 +89,15 @@ def _fused_kernel(backend: Backend, rows: Rows) -> Callable[..., Terms] | None:
     )
 
 
-def _measured_faster(rows: Rows) -> bool:
-    return jax.devices()[0].device_kind.startswith(MEASURED_CARDS)
+def _measured_faster(tile: Tile, rows: Rows, card: str) -> bool:
+    widths = [matrix.shape[1] for matrix in rows.matrices.values()]
+    return (
+        card.startswith(MEASURED_CARD)
+        and rows.size >= MEASURED_ROWS
+        and bool(widths)
+        and all(width in MEASURED_WIDTHS for width in widths)
+        and len(tile.outputs(rows).weighted) <= 1  # Two gradients at once spill registers.
+    )
 
 
 def _with_xla(tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:

@@ -1,5 +1,7 @@
 """The GPU and TPU kernels, in Pallas's interpreters, where a race raises, and lowered."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,6 +101,21 @@ def test_a_kernel_that_cannot_run_says_so():
     wide = jax.jit(lambda z: losses.supcon(jnp.tile(z, 50), labels, backend="pallas"))
     with pytest.raises(ValueError, match="tpu: it takes rows of at most 256"):
         jax.export.export(wide, platforms=["tpu"])(z)
+
+
+@needs_recent_jax
+@pytest.mark.parametrize(
+    ("card", "n", "fused"),
+    [("cpu", 8192, True), ("cpu", 1024, False), ("NVIDIA H100", 8192, False)],
+)
+def test_auto_takes_the_kernel_only_where_it_was_measured(card, n, fused, monkeypatch):
+    monkeypatch.setattr("jaxpriv.kernels.backends.MEASURED_CARD", card)
+    jax.clear_caches()
+    shapes = jax.ShapeDtypeStruct((n, 128), jnp.bfloat16), jax.ShapeDtypeStruct((n,), jnp.int32)
+    export = functools.partial(jax.export.export, jax.jit(jax.grad(losses.supcon)))
+    assert ("mosaic_gpu" in export(platforms=["cuda"])(*shapes).mlir_module()) == fused
+    assert "mosaic_gpu" not in export(platforms=["cpu"])(*shapes).mlir_module()
+    jax.clear_caches()
 
 
 def test_the_default_exports_for_every_platform_at_once():
