@@ -33,7 +33,7 @@ from jaxpriv.bench.dense import TEMPERATURE
 from jaxpriv.bench.losses import relative_errors
 from jaxpriv.bench.timing import product_rate, time_calls
 
-CELLS = ["256x128", "1024x128", "4096x32", "4096x128", "4096x512", "5000x128", "8192x128"]
+CELLS = ["256x128", "1024x128", "4096x32", "4096x128", "4096x512", "5000x128"]
 Call = Callable[[], Any]
 
 

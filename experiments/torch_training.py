@@ -143,7 +143,8 @@ def defence_step(settings: DefenceConfig, rows: int, side: int) -> Callable[[], 
 
     def step() -> Tensor:
         batch = torch.randint(rows, (settings.schedule.batch_size,))
-        x, y = features[batch], targets[batch]
+        x = features[batch] + settings.feature_noise * torch.randn(len(batch), 512)
+        y = targets[batch]
 
         def adversary_loss(templates: Tensor) -> Tensor:
             logits = adversary(torch.cat([templates, functional.one_hot(y, 2)], 1))

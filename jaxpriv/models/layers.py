@@ -1,5 +1,6 @@
 """The convolution and the pooling of every encoder, in the forms that XLA runs fastest."""
 
+import functools
 import itertools
 
 import flax.linen as nn
@@ -9,17 +10,24 @@ from jax import lax
 from jaxtyping import Array, Float
 
 Maps = Float[Array, "n _h _w _c"]
+_LARGEST_CACHED_SIDE = 16
 
 
 def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
     """Cross-correlation with ``k // 2`` zeros on every side, as PyTorch's ResNets pad."""
-    size = len(kernel)
-    on_cpu = jax.default_backend() == "cpu"
+    size, on_cpu = len(kernel), jax.default_backend() == "cpu"
     # XLA's CPU convolution is a hundred times slower on a map that is smaller than its kernel.
     if on_cpu and (size == 1 or min(x.shape[1:3]) < size):
         windows = _windows(x, size, stride)
         return jnp.concatenate(windows, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
 
+    if on_cpu and size == 3 and x.shape[1] <= _LARGEST_CACHED_SIDE:
+        return _with_windowed_gradient(x, kernel, stride)
+    return _native(x, kernel, stride)
+
+
+def _native(x: Maps, kernel: Array, stride: int) -> Maps:
+    size, on_cpu = len(kernel), jax.default_backend() == "cpu"
     padding = (size // 2, size // 2)
     if (size, stride) == (7, 2):
         # Three channels fill no vector unit. This is the same sum over 2 × 2 patches of pixels.
@@ -34,6 +42,27 @@ def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
             fence(x), kernel, (stride, stride), [padding] * 2, dimension_numbers=layout
         )
     )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _with_windowed_gradient(x: Maps, kernel: Array, stride: int) -> Maps:
+    """XLA's weight gradient first transposes the maps. One product for each window need not."""
+    return _native(x, kernel, stride)
+
+
+def _forward(x: Maps, kernel: Array, stride: int) -> tuple[Maps, tuple[Maps, Array]]:
+    return _native(x, kernel, stride), (x, kernel)
+
+
+def _backward(stride: int, inputs: tuple[Maps, Array], pull: Maps) -> tuple[Maps, Array]:
+    x, kernel = inputs
+    (by_maps,) = jax.linear_transpose(lambda x: _native(x, kernel, stride), x)(pull)
+    rows = pull.reshape(-1, pull.shape[-1])
+    taps = [window.reshape(len(rows), -1).T @ rows for window in _windows(x, len(kernel), stride)]
+    return by_maps, jnp.stack(taps).reshape(kernel.shape)
+
+
+_with_windowed_gradient.defvjp(_forward, _backward)
 
 
 def fold_patches(x: Maps, patch: int) -> Maps:
