@@ -51,8 +51,8 @@ class Tile:
 
     Attributes:
         terms: Elementwise `(inner products, anchors' vectors, others' vectors, paired) -> Terms`.
-            `paired` is false for pairs that do not exist, and None if all do. A masked row
-            has zeros in its matrices, and anything in its vectors.
+            `paired` is false for pairs that do not exist, and None if all do. Their inner
+            products are finite, and their vectors may hold anything.
         symmetric: Whether the scalars stay the same when anchor and other trade places.
         maximum: Whether scalars are totalled by maximum, and not by sum.
         pooled: Symmetric sums for which it is all the same which row of a pair is credited.

@@ -52,9 +52,8 @@ def reduce_pairs(
     platform = jax.default_backend()
     count = max(1, round(rows.size / TILE_ROWS.get(platform, 2048)))
     if platform == "cpu" and count >= 8:
-        count = (
-            count + 1
-        ) // 2  # Larger tiles multiply faster, once the diagonal's share is small.
+        # Larger tiles multiply faster, once the diagonal's share is small.
+        count = (count + 1) // 2
     height = -(-rows.size // count)
     if count > 1:
         height = round_up(height, ROW_MULTIPLE.get(platform, 128))
@@ -95,27 +94,18 @@ class _Walk:
             j = (i + 1 + step // count) % count
             pair = self.pair(i, j, known)
             for_rows, for_columns = pair.for_both(_block(transposed, i))
-            return (
-                self.credit(totals[0], i, for_rows),
-                self.credit(totals[1], j, for_columns),
-            ), pair.products
+            totals = self.credit(totals[0], i, for_rows), self.credit(totals[1], j, for_columns)
+            return totals, pair.products
 
         by_row, kept_diagonal = self.loop(count, on_diagonal, self.nothing(), kept[0])
         if count == 1:
             return by_row, (kept_diagonal, None)
         # Columns have totals of their own, or XLA would copy the whole array at every tile. They
         # are transposed, which lets the weights enter the product as they lie.
-        empty = self.nothing()
-        by_column = empty._replace(weighted=jax.tree.map(jnp.matrix_transpose, empty.weighted))
-        transposed = {name: self.blocks.matrices[name].mT for name in empty.weighted}
-        steps = count * (count - 1) // 2
-        (by_row, by_column), kept_rest = self.loop(
-            steps, off_diagonal, (by_row, by_column), kept[1]
-        )
-        by_column = by_column._replace(
-            weighted=jax.tree.map(jnp.matrix_transpose, by_column.weighted)
-        )
-        return self.tile.merge(by_row, by_column), (kept_diagonal, kept_rest)
+        transposed = {name: self.blocks.matrices[name].mT for name in by_row.weighted}
+        steps, start = count * (count - 1) // 2, (by_row, _turned(self.nothing()))
+        (by_row, by_column), kept_rest = self.loop(steps, off_diagonal, start, kept[1])
+        return self.tile.merge(by_row, _turned(by_column)), (kept_diagonal, kept_rest)
 
     def across(self, kept: Tree) -> tuple[Terms, Tree]:
         count = self.blocks.size
@@ -182,6 +172,10 @@ class _Walk:
                 for old, new in zip(totals, terms, strict=True)
             )
         )
+
+
+def _turned(totals: Terms) -> Terms:
+    return totals._replace(weighted={name: total.mT for name, total in totals.weighted.items()})
 
 
 def _block(blocks: Tree, index: Index) -> Tree:
