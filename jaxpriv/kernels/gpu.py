@@ -67,13 +67,10 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         },
     )
     kernel = _Kernel(tile, plan, own, out_type, splits, visitors is None)
-    leaves, structure = jax.tree.flatten(operands)
 
     def pairs(*refs: Any) -> None:
-        inputs, out = refs[: len(leaves)], refs[len(leaves) :]
-        body = functools.partial(
-            kernel.run, *jax.tree.unflatten(structure, inputs), rebuild(out_type, out)
-        )
+        (anchors, others), out = rebuild((operands, out_type), refs)
+        body = functools.partial(kernel.run, anchors, others, out)
         pl.run_scoped(body, kernel.scratch(*mine), collective_axes="warpgroup")
 
     results = plgpu.kernel(
@@ -87,7 +84,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
         **({"interpret": plgpu.InterpretGPUParams(detect_races=True)} if interpret else {}),  # type: ignore[attr-defined]
-    )(*leaves)
+    )(*jax.tree.leaves(operands))
     parts = ring.varying_like(rebuild(out_type, results), rows)
     return Terms(
         {name: tile.reduce(part, 0)[: rows.size] for name, part in parts.scalars.items()},

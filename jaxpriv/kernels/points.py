@@ -57,7 +57,8 @@ def prepare_points(
     placement: Placement,
 ) -> tuple[dict[str, Points], Tree]:
     """Also returns the inner products that have been taken on the way, for `reduce_pairs`."""
-    points, kept = {}, None
+    points: dict[str, Points] = {}
+    kept = None
     if byte_forms := [form for form in forms if form.form == "bytes"]:
         points, kept = _from_bytes(byte_forms, inputs, classes, dtype, placement)
     for form in forms:
@@ -135,7 +136,8 @@ def _from_bytes(
     vectors["class"] = [] if classes.labels is None else label_words(classes.labels)
 
     def squares(products: Tree, anchor: Tree, other: Tree, paired: Array | None) -> Terms:
-        in_class, sums = both(paired, same_label(anchor["class"], other["class"])), {}
+        in_class = both(paired, same_label(anchor["class"], other["class"]))
+        sums: dict[str, Array] = {}
         for form in forms:
             squared, _ = form.squared(products, anchor[form.name], other[form.name], dtype)
             sums |= {form.name: only(in_class, squared), f"all {form.name}": only(paired, squared)}
