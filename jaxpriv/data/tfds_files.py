@@ -103,7 +103,7 @@ def named_folder(name: str) -> Path:
         raise JaxprivError(
             f"{name} is not a folder, and the TFDS dataset of that name is not prepared in "
             f"{tfds.core.constants.DATA_DIR}. Preparing it needs TensorFlow, once: "
-            "pip install tensorflow. If you have downloaded it, give its folder instead."
+            "install the tensorflow extra. If you have downloaded it, give its folder instead."
         )
     try:
         builder = tfds.builder(name, file_format="array_record")

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxpriv.kernels import ring
-from jaxpriv.kernels.tile import Tree
+from jaxpriv.kernels.tile import Tree, rebuild
 
 
 def sum_of_shares(share: Callable[[Tree], Array], inputs: Tree, axis_name: ring.AxisName) -> Array:
@@ -44,12 +46,20 @@ def sum_of_shares(share: Callable[[Tree], Array], inputs: Tree, axis_name: ring.
     return total(*leaves)
 
 
-@jax.custom_jvp
 def differentiable_once(tree: Tree) -> Tree:
     """Marks the inputs of a gradient pass, whose own derivative would come out wrong."""
-    return tree
+    return rebuild(tree, _once.bind(*jax.tree.leaves(tree)))
 
 
-@differentiable_once.defjvp
 def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
     raise NotImplementedError("jaxpriv's losses have first derivatives only")
+
+
+# An identity. As a `custom_jvp` it would lose its rule under `jax.checkpoint`.
+_once = Primitive("jaxpriv_differentiable_once")
+_once.multiple_results = True
+_once.def_impl(lambda *arrays: arrays)
+_once.def_abstract_eval(lambda *types: types)
+mlir.register_lowering(_once, lambda context, *values: values)
+batching.primitive_batchers[_once] = lambda arrays, axes: (_once.bind(*arrays), axes)
+ad.primitive_jvps[_once] = _refuse_second_derivative

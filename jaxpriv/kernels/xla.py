@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpriv.kernels import ring
 from jaxpriv.kernels.tile import Rows, Terms, Tile, Tree, contract, pad_rows, round_up, sum_dtype
 
 Index = int | Array
@@ -137,10 +137,10 @@ class _Walk:
 
         height = jax.tree.leaves(self.blocks)[0].shape[1]
         room = {
-            name: jnp.zeros((steps, height, height), sum_dtype(self.blocks.matrices[name].dtype))
+            name: self.full((steps, height, height), 0, sum_dtype(self.blocks.matrices[name].dtype))
             for name in self.keep - set(kept or ())
         }
-        start = jnp.uint32(0), totals, ring.varying_like(room, self.blocks)
+        start = jnp.uint32(0), totals, room
         _, totals, room = lax.while_loop(lambda carry: carry[0] < steps, advance, start)
         return totals, {name: (room | (kept or {}))[name] for name in self.keep}
 
@@ -153,14 +153,18 @@ class _Walk:
         """The totals before any tile."""
         scalars, weighted = self.tile.outputs(self.blocks)
         shape = jax.tree.leaves(self.blocks)[0].shape[:2]
-        totals = Terms(
-            {name: jnp.full(shape, self.tile.identity, s.dtype) for name, s in scalars.items()},
+        return Terms(
+            {name: self.full(shape, self.tile.identity, s.dtype) for name, s in scalars.items()},
             {
-                name: jnp.zeros(self.blocks.matrices[name].shape, w.dtype)
+                name: self.full(self.blocks.matrices[name].shape, 0, w.dtype)
                 for name, w in weighted.items()
             },
         )
-        return ring.varying_like(totals, self.blocks)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        """A constant that `vmap` and `shard_map` take to differ wherever the rows do."""
+        row = jax.tree.leaves(self.blocks)[0].ravel()[0].astype(dtype)
+        return jnp.broadcast_to(jnp.where(False, row, jnp.asarray(value, dtype)), shape)
 
     def credit(self, totals: Terms, index: Index, terms: Terms) -> Terms:
         def add(whole: Array, part: Array) -> Array:

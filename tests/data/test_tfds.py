@@ -155,10 +155,10 @@ def test_tfrecord_files_are_read_without_tensorflow(data_dir):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("mnist", r"jaxpriv\[tensorflow\]"),
-        ("fashion_mnist", r"jaxpriv\[tensorflow\]"),
-        ("celeb_a", r"jaxpriv\[tensorflow\]"),
-        ("cifar10", r"jaxpriv\[tensorflow\]"),
+        ("mnist", r"tensorflow extra"),
+        ("fashion_mnist", r"tensorflow extra"),
+        ("celeb_a", r"tensorflow extra"),
+        ("cifar10", r"tensorflow extra"),
         ("celeba", "missing.*Did you mean 'celeb_a'"),
         ("./some/folder", "is missing"),
     ],

@@ -86,7 +86,7 @@ def test_the_widest_tpu_blocks_fit_vmem(monkeypatch):
 
     def loss(x, y, given):
         options = {"bandwidth": (1, None), "normalized": True, "where": given > 0}
-        return losses.hsic(x, y, given=given, backend="interpret_tpu", **options)
+        return losses.hsic(x, y, given=given, backend="pallas", **options)
 
     monkeypatch.setattr(tpu, "block_height", record)
     x = jax.ShapeDtypeStruct((4096, 256), jnp.float32)
