@@ -28,4 +28,4 @@ def keep_scratch_memory() -> None:
     if jax.default_backend() == "cpu":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never give the top of the heap back.
