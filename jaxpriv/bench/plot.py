@@ -28,5 +28,8 @@ def plot_speeds(speeds: Sequence[LossSpeed], device: str, path: Path) -> None:
             (lines[f"{backend}, {dtype}"],) = axes.loglog(
                 line["n"], 1e3 * line["median_seconds"], **style
             )
+        sizes = panel["n"].unique()
+        axes.set_xticks(sizes, [f"{n:,}" for n in sizes])
+        axes.set_xticks([], minor=True)
     figure.legend(lines.values(), lines.keys(), loc="outside right center")
     figure.savefig(path, dpi=120)

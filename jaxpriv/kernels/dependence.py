@@ -92,10 +92,8 @@ def dependence_share(
                 own["flat"] = (rate * points.typical < FLAT_EXPONENT).astype(dtype)
         own = lax.stop_gradient(own)
         own["shift"], sizes[name] = _estimate_means(dependence, own, points)
-        at_zero = _kernel(dependence, jnp.zeros_like(points.spread), None, own)
-        diagonals[name] = (0 if dependence.kernel == "distance" else at_zero.value) - 2 * own[
-            "shift"
-        ]
+        zero = jnp.zeros_like(points.spread)
+        diagonals[name] = _kernel(dependence, zero, zero == 0, own).value - 2 * own["shift"]
         matrices |= points.matrices
         vectors[name], moving[name] = own, _Moving(points.centred, rate)
 

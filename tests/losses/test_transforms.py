@@ -80,6 +80,21 @@ def test_classes_masks_and_bandwidth_across_devices(check_vma, small_tiles):
     assert_close(got, in_float64(wanted, 2.0, x, y))
 
 
+@pytest.mark.parametrize("both_bytes", [False, True])
+def test_images_in_classes_across_devices(both_bytes, small_tiles):
+    random, given = np.random.default_rng(0), np.arange(48) % 2
+    images = (random.integers(0, 6, (48, 300)) + 240 * given[:, None]).astype(np.uint8)
+    y = images[:, ::-1] // 2 if both_bytes else images[:, :6] + random.random((48, 6), np.float32)
+    options = {"unbiased": True, "normalized": True}
+
+    def loss(x, y, given, where):
+        return losses.hsic(x, y, given=given, where=where, axis_name="i", **options)
+
+    got = jax.pmap(loss, "i")(*split((images, y, given, np.arange(48) >= 5), 2))
+    wanted = expected("hsic", (images[5:], y[5:]), given=given[5:], **options)[0]
+    np.testing.assert_allclose(got, wanted, rtol=1e-4)
+
+
 def test_per_anchor_values_and_temperature_across_devices():
     (z,), (labels,) = inputs("supcon", 24)
     weights = np.linspace(-1, 2, 24)
