@@ -147,8 +147,11 @@ def pad_rows(rows: Rows, size: int) -> Rows:
         rows = rows._replace(
             live=jnp.ones_like(jax.tree.leaves(rows)[0], jnp.int32, shape=(rows.size,))
         )
-    extra = size - rows.size
-    return jax.tree.map(lambda a: jnp.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)), rows)
+    return append_zero_rows(rows, size - rows.size)
+
+
+def append_zero_rows(arrays: Tree, extra: int) -> Tree:
+    return jax.tree.map(lambda a: jnp.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)), arrays)
 
 
 def rebuild(model: Tree, leaves: Any) -> Tree:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxpriv.kernels import ring
 from jaxpriv.kernels.backends import Placement
-from jaxpriv.kernels.tile import Tree, round_up
+from jaxpriv.kernels.tile import Tree, append_zero_rows, round_up
 
 Axes = tuple[str, ...]
 
@@ -49,9 +49,7 @@ def on_devices(
     count = len(jax.tree.leaves(rows)[0])
     if extra := round_up(count, devices) - count:
         where = jnp.ones(count, bool) if rows["where"] is None else rows["where"]
-        rows = jax.tree.map(
-            lambda a: jnp.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)), {**rows, "where": where}
-        )
+        rows = append_zero_rows({**rows, "where": where}, extra)
     in_ring = dataclasses.replace(placement, axis_name=axes)
     result = jax.shard_map(
         lambda rows, scalars: local(rows, scalars, in_ring),
