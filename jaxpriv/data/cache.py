@@ -24,7 +24,7 @@ from jaxpriv.data.preparation import Preparation
 from jaxpriv.errors import JaxprivError
 
 # Raise this whenever the same file would give other pixels, or the layout changes.
-_VERSION = 1
+_VERSION = 2
 _ENTRIES_PER_SOURCE = 3
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpriv.data import celeba
 from jaxpriv.data.names import is_hidden, is_image_name, match_names
-from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepare_image
+from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepare_images
 from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.errors import JaxprivError
 
@@ -162,7 +162,8 @@ def _members(path: Path) -> ImageSet:
 
 
 def _prepare_all(stored: list[Stored | str], preparation: Preparation) -> list[np.ndarray | str]:
-    return [item if isinstance(item, str) else prepare_image(item, preparation) for item in stored]
+    prepared = iter(prepare_images([s for s in stored if not isinstance(s, str)], preparation))
+    return [item if isinstance(item, str) else next(prepared) for item in stored]
 
 
 def decode_blocks(

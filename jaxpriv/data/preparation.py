@@ -1,10 +1,13 @@
 """How an image becomes pixels: the one path for training, encoding and auditing."""
 
+import collections
 import dataclasses
 import io
+import math
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,6 +19,7 @@ MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 2**30
 MAX_SIZE = 1024
 DEFAULT_SIZE = 64
+_MOST_PLAIN_PIXELS = 2**17  # Such images wait in memory for each other.
 
 # A file, a file's content, or pixels.
 Stored = Path | bytes | np.ndarray
@@ -49,16 +53,57 @@ class Preparation:
         return self.size, self.size, self.channels
 
 
-def prepare_image(stored: Stored, preparation: Preparation) -> np.ndarray | str:
-    """The image as uint8 of ``preparation.shape``, or the reason that it cannot be read."""
+def prepare_images(stored: Sequence[Stored], preparation: Preparation) -> list[np.ndarray | str]:
+    """Each image as uint8 of ``preparation.shape``, or the reason that it cannot be read."""
+    results = [_decode(each, preparation) for each in stored]
+    unfitted = collections.defaultdict(list)
+    for place, result in enumerate(results):
+        if isinstance(result, np.ndarray) and result.shape != preparation.shape:
+            unfitted[result.shape].append((place, result))
+    for alike in unfitted.values():
+        places, pixels = zip(*alike, strict=True)
+        for place, square in zip(places, _fit_together(pixels, preparation.size), strict=True):
+            results[place] = square
+    return results
+
+
+def _fit_together(images: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """`ImageOps.fit`, to rounding, of some RGBX images of one shape, in two calls to Pillow.
+
+    Threads queue for the GIL after every call, which costs as much as resizing a small image.
+    """
+    count, (height, width) = len(images), images[0].shape[:2]
+    side = min(height, width)
+    # Rows beyond the filter's reach of the square play no part.
+    unused = max(0, (height - side) // 2 - math.ceil(side / size) - 1)
+    height -= 2 * unused
+    left, top = (width - side) / 2, (height - side) / 2
+
+    def resized(content: Any, shape: tuple[int, int], to: tuple[int, int], box: Any) -> Image.Image:
+        image = Image.frombuffer("RGBX", shape, content, "raw", "RGBX", 0, 1)
+        return image.resize(to, Image.Resampling.BILINEAR, box)
+
+    # Each call resizes one axis, so the images can lie end to end along the other.
+    tall, wide = count * height, count * size
+    stacked = b"".join(image[unused : unused + height].data for image in images)
+    narrow = resized(stacked, (width, tall), (size, tall), (left, 0, left + side, tall)).tobytes()
+    abreast = np.frombuffer(narrow, np.uint32).reshape(count, height, size).swapaxes(0, 1).copy()
+    squares = resized(abreast, (wide, height), (wide, size), (0, top, wide, top + side))
+    rgb = np.frombuffer(squares.tobytes("raw", "RGB"), np.uint8)
+    return rgb.reshape(size, count, size, 3).swapaxes(0, 1)
+
+
+def _decode(stored: Stored, preparation: Preparation) -> np.ndarray | str:
+    """The prepared image or a reason, except that a small JPEG stays whole, as RGBX."""
     try:
         if isinstance(stored, Path):
             check_file_size(stored.stat().st_size)
             stored = stored.read_bytes()
-        image = _plain_jpeg(stored, preparation) or _any_image(stored, preparation)
+        if (pixels := _plain_jpeg(stored, preparation)) is not None:
+            return pixels
+        image = _any_image(stored, preparation)
         square = ImageOps.fit(image, preparation.shape[:2], Image.Resampling.BILINEAR)
-        pixels = square.tobytes("raw", "L" if preparation.channels == 1 else "RGB")
-        return np.frombuffer(pixels, np.uint8).reshape(preparation.shape)
+        return np.frombuffer(square.tobytes(), np.uint8).reshape(preparation.shape)
     except Image.DecompressionBombError:
         return f"more than {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
@@ -90,7 +135,7 @@ def _any_image(stored: bytes | np.ndarray, preparation: Preparation) -> Image.Im
     return _eight_bits(image, "L" if preparation.channels == 1 else "RGB")
 
 
-def _plain_jpeg(stored: bytes | np.ndarray, preparation: Preparation) -> Image.Image | None:
+def _plain_jpeg(stored: bytes | np.ndarray, preparation: Preparation) -> np.ndarray | None:
     """What ``_any_image`` gives for a small, sound colour JPEG with no rotation tag, else None.
 
     For such a file, Pillow's parsing in Python is a third of the work, and holds the GIL.
@@ -107,11 +152,12 @@ def _plain_jpeg(stored: bytes | np.ndarray, preparation: Preparation) -> Image.I
             return None
         scales = (s for s in (8, 4, 2) if min(height, width) >= s * _least_side(preparation))
         scale = next(scales, 1)
-        least = {"min_height": -(-height // scale), "min_width": -(-width // scale)}
-        pixels = simplejpeg.decode_jpeg(stored, "RGBX", **least)
+        height, width = -(-height // scale), -(-width // scale)
+        if height * width > _MOST_PLAIN_PIXELS:
+            return None
+        return simplejpeg.decode_jpeg(stored, "RGBX", min_height=height, min_width=width)
     except ValueError:
         return None
-    return Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
 
 
 def as_image(stored: bytes | np.ndarray) -> Image.Image:

@@ -19,9 +19,9 @@ def folder(write, picture, tmp_path):
 @pytest.fixture
 def decodes(monkeypatch):
     """Everything that gets decoded, in blocks of two."""
-    seen, prepare = [], images.prepare_image
+    seen, prepare = [], images.prepare_images
     monkeypatch.setattr(images, "_BLOCK_BYTES", 2 * 12)
-    monkeypatch.setattr(images, "prepare_image", lambda x, how: seen.append(x) or prepare(x, how))
+    monkeypatch.setattr(images, "prepare_images", lambda x, how: seen.extend(x) or prepare(x, how))
     return seen
 
 

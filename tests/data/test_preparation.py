@@ -5,11 +5,15 @@ import pytest
 from PIL import Image
 
 from jaxpriv.data import preparation
-from jaxpriv.data.preparation import Preparation, prepare_image
+from jaxpriv.data.preparation import Preparation, prepare_images
 
 # 8 wide and 6 high, with a different grey at every place.
 GREYS = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 CENTRE = np.repeat(GREYS[:, 1:7, None], 3, axis=2)
+
+
+def prepare_image(stored, how):
+    return prepare_images([stored], how)[0]
 
 
 def saved(image, kind, **options):
@@ -68,13 +72,20 @@ def test_an_aligned_face_is_cropped_to_178_and_resized(picture, size):
     assert np.abs(prepare_image(content, Preparation(size)) - expected).mean() < 3
 
 
-def test_the_quick_jpeg_path_gives_pillows_pixels(picture):
+def test_small_jpegs_resized_together_get_the_pixels_that_pillow_gives_each(picture, monkeypatch):
     random = np.random.default_rng(0)
-    for seed in range(40):
-        sides, asked = random.integers(64, 300, 2).tolist(), Preparation(2 ** (3 + seed % 5))
-        content = picture(seed, sides, "JPEG", subsampling=seed % 3, progressive=seed % 2)
-        quick = preparation._plain_jpeg(content, asked).convert("RGB")
-        np.testing.assert_array_equal(quick, preparation._any_image(content, asked))
+    for seed in range(30):
+        shapes, asked = random.integers(64, 300, (2, 2)).tolist(), int(random.integers(1, 140))
+        options = {"subsampling": seed % 3, "progressive": seed % 2}
+        files = [picture(seed + i, shapes[i % 2], "JPEG", **options) for i in range(5)]
+        assert all(preparation._plain_jpeg(file, Preparation(asked)) is not None for file in files)
+        together = prepare_images(files, Preparation(asked))
+        alone = [prepare_image(file, Preparation(asked)) for file in files]
+        np.testing.assert_array_equal(together, alone)
+        with monkeypatch.context() as patch:
+            patch.setattr(preparation, "_plain_jpeg", lambda *_: None)
+            by_pillow = np.array(prepare_images(files, Preparation(asked)), int)
+        np.testing.assert_allclose(together, by_pillow, atol=1)  # It may resize columns first.
 
 
 def test_a_rotation_tag_is_not_lost_on_the_quick_path(picture):
