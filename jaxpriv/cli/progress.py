@@ -8,14 +8,14 @@ _SECONDS_PER_LINE = 10
 
 
 @contextlib.contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """Yields the ``progress(task, done, total)`` that library functions take.
 
     A terminal gets one live bar per task. A log file gets a line now and then.
     """
     from rich import console, progress
 
-    stderr = console.Console(stderr=True)
+    stderr = console.Console(stderr=True, quiet=not shown)
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

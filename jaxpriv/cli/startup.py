@@ -1,4 +1,33 @@
-"""What a command does before its first computation."""
+"""What a command does before its first computation, and how it leaves a run of several hosts."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from jaxpriv.errors import JaxprivError
+
+Coordinator = Annotated[
+    str | None,
+    Option(
+        envvar="JAXPRIV_COORDINATOR",
+        help="Host 0's ADDRESS:PORT. TPU pods and Slurm need none of these three options.",
+    ),
+]
+Hosts = Annotated[
+    int | None, Option(min=1, envvar="JAXPRIV_HOSTS", help="How many hosts run this command.")
+]
+HostId = Annotated[
+    int | None, Option(min=0, envvar="JAXPRIV_HOST_ID", help="This host's number, from 0.")
+]
+
+LOST_A_HOST = 3
+_SECONDS_FOR_OTHERS_TO_LEAVE = 20
 
 
 def start_jax() -> None:
@@ -7,3 +36,52 @@ def start_jax() -> None:
 
     process.keep_compilations(cache_folder() / "compiled")
     process.keep_scratch_memory()
+
+
+@contextlib.contextmanager
+def among_hosts(coordinator: str | None, count: int | None, host_id: int | None) -> Iterator[None]:
+    """Joins the other hosts, if there are any, and ends with them on a signal or an error."""
+    import jax
+
+    from jaxpriv.runs.places import first_line
+    from jaxpriv.training import cluster, hosts
+    from jaxpriv.training.signals import Stopped, on_first_signal, stop_now
+
+    cluster.join(coordinator, count, host_id)
+    try:
+        with on_first_signal(stop_now), hosts.together():
+            yield
+    except Stopped as stopped:
+        typer.echo(stopped, err=True)
+        _leave_soon(128 + stopped.signal_number)
+        raise typer.Exit(128 + stopped.signal_number) from None
+    except (JaxprivError, OSError):
+        _leave_soon(2)
+        raise
+    except Exception as error:
+        # A broken collective comes as either kind.
+        is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
+        if not (is_from_xla and jax.distributed.is_initialized()):
+            _leave_soon(1)
+            raise
+        typer.echo(
+            f"Error: The devices' shared work failed, as it does when another host dies: "
+            f"{first_line(error)}\nRun the same command on every host to go on.",
+            err=True,
+        )
+        _leave_now(LOST_A_HOST)
+
+
+def _leave_soon(status: int) -> None:
+    """At exit JAX waits minutes for the other hosts, which may be waiting for this one's step."""
+    import jax
+
+    if jax.distributed.is_initialized():
+        timer = threading.Timer(_SECONDS_FOR_OTHERS_TO_LEAVE, _leave_now, [status])
+        timer.daemon = True
+        timer.start()
+
+
+def _leave_now(status: int) -> None:
+    sys.stdout.flush()
+    os._exit(status)

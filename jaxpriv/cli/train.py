@@ -9,7 +9,7 @@ from typer import Option
 from jaxpriv import config as settings
 from jaxpriv.cli.audit import print_summary
 from jaxpriv.cli.progress import progress_bars
-from jaxpriv.cli.startup import start_jax
+from jaxpriv.cli.startup import Coordinator, HostId, Hosts, among_hosts, start_jax
 from jaxpriv.errors import JaxprivError
 
 
@@ -42,14 +42,20 @@ def train(
         int | None, Option(min=0, help="Of the encoder; with --features, of the defence.")
     ] = None,
     batch_size: Annotated[
-        int | None, Option(min=1, help="Rows in a step, over all devices, in both stages.")
+        int | None,
+        Option(
+            min=1,
+            help="Rows in a step, over all devices, in both stages. It scales the learning rates. "
+            "Default: the preset's, grown to keep several accelerators busy.",
+        ),
     ] = None,
     learning_rate: Annotated[
         float | None, Option(help="Of the encoder; with --features, of the defence.")
     ] = None,
     seed: Annotated[int, Option(min=0, help="Decides splits, weights and batches.")] = 0,
     out: Annotated[
-        Path | None, Option(help="The run folder. Run again to resume. Default: one in runs/.")
+        str | None,
+        Option(help="The run folder, local or gs://. Run again to resume. Default: one in runs/."),
     ] = None,
     encoder: Annotated[settings.Architecture | None, Option(help="The architecture.")] = None,
     init: Annotated[
@@ -74,6 +80,10 @@ def train(
     ] = False,
     report_images: Annotated[bool, Option(help="Show a few images in the report.")] = True,
     profile: Annotated[bool, Option("--profile", help="Write a trace to RUN/profile.")] = False,
+    checkpoint_every: Annotated[float, Option(min=0, help="Seconds between checkpoints.")] = 60,
+    coordinator: Coordinator = None,
+    hosts: Hosts = None,
+    host_id: HostId = None,
 ) -> None:
     """Train an encoder and a defence, then attack the templates. With no options, on digits."""
     if defence == "certified" or max_leak is not None:
@@ -95,11 +105,11 @@ def train(
     config = settings.preset(preset, defence).replace(seed=seed, backend=backend)
     first, second = config.encoder.schedule, config.defence.schedule
     # A number of epochs that was asked for is not stretched.
-    asked = {"epochs": epochs, "learning_rate": learning_rate}
-    asked["min_steps"] = None if epochs is None else 0
+    asked = {"epochs": epochs, "min_steps": None if epochs is None else 0}
     if features is None:
-        first = first.replace(batch_size=batch_size, **asked)
-    second = second.replace(batch_size=batch_size, **({} if features is None else asked))
+        first = first.replace(**asked)
+    else:
+        second = second.replace(**asked)
     config = config.replace(
         encoder=config.encoder.replace(
             architecture=encoder,
@@ -119,13 +129,6 @@ def train(
         ),
     )
 
-    start_jax()
-    from jaxpriv import pipeline
-    from jaxpriv.pipeline.pretrained import architecture_of
-    from jaxpriv.training.loop import Stopped
-
-    if init is not None and encoder is None:
-        config = config.replace(encoder=config.encoder.replace(architecture=architecture_of(init)))
     roles: dict = {
         "targets": target or (),
         "private": private or (),
@@ -133,8 +136,18 @@ def train(
         "one_row_per_person": one_row_per_person,
         "seed": seed,
     }
-    try:
-        with progress_bars() as progress:
+    with among_hosts(coordinator, hosts, host_id):
+        start_jax()
+        from jaxpriv import pipeline
+        from jaxpriv.pipeline.pretrained import architecture_of
+        from jaxpriv.runs.places import locate
+        from jaxpriv.training.hosts import is_leader
+
+        folder = None if out is None else locate(out)  # Refused before the wait for the images.
+        if init is not None and encoder is None:
+            architecture = architecture_of(init)
+            config = config.replace(encoder=config.encoder.replace(architecture=architecture))
+        with progress_bars(shown=is_leader()) as progress:
             if features is not None and labels is not None:
                 examples = pipeline.load_features(features, labels, **roles)
             else:
@@ -149,13 +162,15 @@ def train(
             trained = pipeline.train(
                 examples,
                 config,
-                out,
+                folder,
+                batch_size=batch_size or "auto",
+                learning_rate=learning_rate,
+                checkpoint_every=checkpoint_every,
                 report_images=report_images,
                 profile=profile,
                 progress=progress,
             )
-    except Stopped as stopped:
-        typer.echo(stopped, err=True)
-        raise typer.Exit(128 + stopped.signal_number) from None
+    if trained is None:  # The leading host reports.
+        return
     print_summary(trained.audit.to_dict())
     typer.echo(f"Run: {trained.folder}\nReport: {trained.folder / 'report.html'}")

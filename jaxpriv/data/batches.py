@@ -37,11 +37,12 @@ class Batches:
         row_bytes = sum(math.prod(a.shape[1:]) * a.itemsize for a in self.arrays.values())
         return len(self.rows) * row_bytes
 
-    def positions(self, step: int) -> np.ndarray:
-        """Where in ``rows`` the step's batch lies."""
+    def positions(self, step: int, host: int = 0, hosts: int = 1) -> np.ndarray:
+        """Where in ``rows`` the step's batch lies, or one host's share of it."""
         epoch, batch = divmod(step, self.per_epoch)
         order = _shuffled(len(self.rows), self.seed, epoch)
-        return order[batch * self.size : (batch + 1) * self.size].astype(np.int32)
+        whole = order[batch * self.size : (batch + 1) * self.size]
+        return np.split(whole, hosts)[host].astype(np.int32)
 
     def take(self, positions: np.ndarray | slice) -> dict[str, np.ndarray]:
         rows = self.rows[positions]
@@ -54,6 +55,6 @@ class Batches:
         import grain
 
         steps = grain.MapDataset.range(start, stop)
-        batches = steps.map(lambda step: self.take(np.split(self.positions(step), hosts)[host]))
+        batches = steps.map(lambda step: self.take(self.positions(step, host, hosts)))
         options = grain.ReadOptions(_BATCHES_AHEAD, _BATCHES_AHEAD)
         return iter(batches.to_iter_dataset(options))

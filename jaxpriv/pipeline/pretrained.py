@@ -1,6 +1,5 @@
 """Where an encoder starts: another run, or ImageNet weights."""
 
-from pathlib import Path
 from typing import Any
 
 from jaxpriv.config import Architecture
@@ -8,11 +7,12 @@ from jaxpriv.errors import JaxprivError
 from jaxpriv.models.pretrained import check_variables, resnet_variables
 from jaxpriv.models.weights import load_weights
 from jaxpriv.pipeline.model import load_model
+from jaxpriv.runs.places import in_bucket, locate
 from jaxpriv.training.state import State
 
 
 def _variables(source: str) -> dict[str, Any]:
-    if not Path(source).is_dir():
+    if not (in_bucket(place := locate(source)) or place.is_dir()):
         return resnet_variables(load_weights(source))
     if "encoder" not in (weights := load_model(source).weights):
         raise JaxprivError(f"{source} was trained on features, so it has no encoder to start from.")

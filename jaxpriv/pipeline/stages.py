@@ -1,29 +1,30 @@
 """A whole run: encoder, defence, audit."""
 
-import dataclasses
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
 from jaxpriv.audit import Audit
-from jaxpriv.config import Config, preset
-from jaxpriv.data.cache import digest
+from jaxpriv.config import Config, Schedule, preset
 from jaxpriv.data.columns import Column
 from jaxpriv.data.images import Progress
 from jaxpriv.data.splits import TRAIN
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline import assessment, pretrained
+from jaxpriv.pipeline.claiming import claim
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import Model, encode_pixels, in_batches, standardise
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import claim_run
-from jaxpriv.training import loop
+from jaxpriv.runs.folder import Run
+from jaxpriv.runs.places import staged
+from jaxpriv.training import hosts, loop
 from jaxpriv.training.devices import Devices, fit_batch
+from jaxpriv.training.scaling import BatchSize, Hardware, scale
 from jaxpriv.training.stages import Labels, defence_stage, encoder_stage
 from jaxpriv.training.state import Columns
 
@@ -39,19 +40,28 @@ def train(
     config: Config | None = None,
     out: str | Path | None = None,
     *,
+    batch_size: BatchSize = None,
+    learning_rate: float | None = None,
     devices: Devices | None = None,
+    checkpoint_every: float = loop.SECONDS_PER_CHECKPOINT,
     report_images: bool = True,
     profile: bool = False,
     progress: Progress | None = None,
-) -> Trained:
+) -> Trained | None:
     """Trains an encoder and a defence, then audits the templates of the rows held out.
+
+    After ``jax.distributed.initialize``, call it on every host. All but the leader get None.
 
     Args:
         examples: From `load_images` or `load_features`. Features need no encoder.
         config: By default, the quick preset with both defences.
-        out: The run folder; an unfinished run in it resumes. By default, a folder under ``runs/``
-            that is named after the data and the settings.
-        devices: The devices that share each batch. By default, all of this machine's.
+        out: The run folder, local or ``gs://``; an unfinished run in it resumes. By default, a
+            folder under ``runs/`` that is named after the data and the settings.
+        batch_size: Replaces the stages' batch sizes, and scales their learning rates to match.
+            ``"auto"`` grows them with the number of accelerators.
+        learning_rate: Of the first stage, whatever its batch size.
+        devices: The devices that share each batch. By default, all of every host's.
+        checkpoint_every: Seconds between saves.
         report_images: Whether the report shows a few images and their reconstructions.
         profile: Write a trace of each stage into ``out/profile``.
         progress: Called with a task's name, how much is done and the total.
@@ -59,16 +69,24 @@ def train(
     Raises:
         JaxprivError: On bad input, a NaN loss, or a folder that holds another run.
     """
-    devices = devices or jax.local_devices()
-    labels = _labels(examples)
-    assessment.check_auditable(examples)
-    config = _fit_config(config or preset(), examples, len(labels.rows), devices)
-    record = {"config": dataclasses.asdict(config), "data": examples.describe()}
-    folder = Path("runs", f"{examples.name}-{digest([record])[:8]}") if out is None else Path(out)
-
-    with claim_run(folder, record) as run:
+    with hosts.together(), contextlib.ExitStack() as held:
+        devices = devices or hosts.all_devices()
+        labels = _labels(examples)
+        assessment.check_auditable(examples)
+        rows = len(labels.rows)
+        config_for = functools.partial(
+            _fit_config, config or preset(), examples, rows, batch_size, learning_rate, devices
+        )
+        run, config = held.enter_context(
+            claim(out, examples.name, examples.describe(), config_for, devices)
+        )
         fit = functools.partial(
-            loop.fit, run=run, devices=devices, progress=progress, profile=profile
+            loop.fit,
+            run=run,
+            devices=devices,
+            progress=progress,
+            profile=profile,
+            checkpoint_every=checkpoint_every,
         )
         weights: dict[str, Any] = {}
         features = examples.inputs
@@ -77,7 +95,7 @@ def train(
             start_from = None if init is None else functools.partial(pretrained.start_from, init)
             state = fit(encoder_stage(config, examples.inputs, labels), start_from=start_from)
             variables = {"params": state.params["encoder"], "batch_stats": state.batch_stats}
-            features = encode_pixels(config, variables, _counted(examples.inputs, progress))
+            features = _encode(config, variables, examples.inputs, devices, progress)
             weights["encoder"] = variables
 
         scaler = StandardScaler().fit(features[labels.rows])
@@ -86,13 +104,30 @@ def train(
         inputs = scaled if examples.preparation is None else examples.inputs
         params = fit(defence_stage(config, scaled, inputs, labels)).params
         weights["defence"] = {name: part for name, part in params.items() if name != "adversary"}
-        if not run.has_checkpoint("model"):
-            with Checkpoints(run.checkpoints("model")) as checkpoints:
-                checkpoints.save(0, weights)
 
-        model = Model.of(run, weights)
+        trained = None
+        if hosts.is_leader():
+            trained = _finish(run, weights, examples, features, report_images, progress)
+        hosts.exchange()  # The others wait, since the runtime ends every host when one leaves.
+    return trained
+
+
+def _finish(
+    run: Run,
+    weights: dict[str, Any],
+    examples: Examples,
+    features: np.ndarray,
+    report_images: bool,
+    progress: Progress | None,
+) -> Trained:
+    """The leading host's part, on one of its own devices: the final model, audit and report."""
+    if not run.has_checkpoint("model"):
+        with Checkpoints(run.checkpoints("model")) as checkpoints:
+            checkpoints.save(0, weights)
+    model = Model.of(run, weights)
+    with staged(run.folder) as folder:
         result = assessment.assess(model, examples, features, folder, report_images, progress)
-    return Trained(folder, model, result)
+    return Trained(run.folder, model, result)
 
 
 def _labels(examples: Examples) -> Labels:
@@ -108,15 +143,33 @@ def _labels(examples: Examples) -> Labels:
     return Labels(codes(examples.targets), codes(examples.private), columns, rows)
 
 
-def _fit_config(config: Config, examples: Examples, rows: int, devices: Devices) -> Config:
-    """Settles what the settings leave to the data, and refuses what cannot work."""
+def _fit_config(
+    config: Config,
+    examples: Examples,
+    rows: int,
+    batch_size: BatchSize,
+    learning_rate: float | None,
+    devices: Devices,
+    hardware: Hardware | None,
+) -> Config:
+    """Settles what the settings leave to data and hardware, and refuses what cannot work."""
+
+    def fitted(stage: str, schedule: Schedule) -> Schedule:
+        if hardware is None:  # A run from before batches scaled anything.
+            size = None if batch_size == "auto" else batch_size
+            schedule = fit_batch(schedule.replace(batch_size=size), rows, len(devices))
+        else:
+            schedule = scale(stage, schedule, batch_size, rows, hardware)
+        is_first = stage == "encoder" or examples.preparation is None
+        return schedule.replace(learning_rate=learning_rate) if is_first else schedule
+
     encoder, defence = config.encoder, config.defence
     if defence.hides_attribute and not examples.private:
         raise JaxprivError(
             f"--defence {defence.kind} hides an attribute: name one with --private, "
             "or pass --defence reconstruction."
         )
-    defence = defence.replace(schedule=fit_batch(defence.schedule, rows, len(devices)))
+    defence = defence.replace(schedule=fitted("defence", defence.schedule))
     if not defence.schedule.steps(rows):
         raise JaxprivError("The defence needs at least one epoch.")
     if examples.preparation is None:
@@ -135,15 +188,24 @@ def _fit_config(config: Config, examples: Examples, rows: int, devices: Devices)
         augmentation=encoder.augmentation.replace(
             flip=examples.are_faces if flip is None else flip
         ),
-        schedule=fit_batch(encoder.schedule, rows, len(devices)),
+        schedule=fitted("encoder", encoder.schedule),
     )
     return config.replace(encoder=encoder, defence=defence)
 
 
-def _counted(images: np.ndarray, progress: Progress | None) -> Iterator[np.ndarray]:
-    done = 0
-    for batch in in_batches(images):
-        yield batch
-        done += len(batch)
-        if progress is not None:
-            progress("Encoding", done, len(images))
+def _encode(
+    config: Config, variables: Any, images: np.ndarray, devices: Devices, progress: Progress | None
+) -> np.ndarray:
+    """The features of all images, of which each host encodes its share."""
+
+    def batches(rows: np.ndarray) -> Iterator[np.ndarray]:
+        done = 0
+        for some in in_batches(rows):
+            yield images[some]
+            done += len(some)
+            if progress is not None:
+                progress("Encoding", done, len(rows))
+
+    return hosts.map_rows(
+        lambda rows: encode_pixels(config, variables, batches(rows)), len(images), devices
+    )

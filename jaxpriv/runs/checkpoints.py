@@ -1,5 +1,7 @@
 """Orbax checkpoints of pytrees of NumPy arrays."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,41 +10,58 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxpriv.errors import JaxprivError
+from jaxpriv.runs.places import first_line, in_bucket
 
 
 class Checkpoints:
-    """The latest checkpoint in a folder. An older one goes only once its successor is whole."""
+    """The latest checkpoint in a folder. An older one goes only once its successor is whole.
+
+    Every host holds the whole state, so each reads by itself and one writes by itself. A save thus
+    waits for no other host, and is not lost with one.
+    """
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
+        host = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, create=not read_only, cleanup_tmp_directories=not read_only
+            max_to_keep=1,
+            create=False,
+            cleanup_tmp_directories=not read_only,
+            multiprocessing_options=alone,
         )
         self._folder = folder
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        with self._naming_failure("opened"):
+            if not read_only and not in_bucket(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+            place = folder if in_bucket(folder) else folder.resolve()
+            self._manager = ocp.CheckpointManager(place, options=options)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._manager.close()
+        with self._naming_failure("written"):
+            self._manager.close()
 
     def save(self, step: int, tree: Any) -> None:
-        """Starts a save in the background."""
-        self._manager.save(step, args=ocp.args.StandardSave(tree), force=True)
-
-    def wait(self) -> None:
-        self._manager.wait_until_finished()
+        """Starts a save in the background. If that fails, the next save or the exit raises."""
+        with self._naming_failure("written"):
+            self._manager.save(step, args=ocp.args.StandardSave(tree), force=True)
 
     def restore(self, like: Any = None) -> Any:
         """The latest tree, or None. It has the structure of ``like``, or else nested dicts."""
         if (step := self._manager.latest_step()) is None:
             return None
         empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
-        try:
-            args = ocp.args.PyTreeRestore() if like is None else ocp.args.StandardRestore(empty)
+        args = ocp.args.PyTreeRestore() if like is None else ocp.args.StandardRestore(empty)
+        with self._naming_failure("read"):
             return self._manager.restore(step, args=args)
-        except Exception as error:  # Orbax passes on damaged files as many kinds of error.
-            reason = str(error).partition("\n")[0][:200]
+
+    @contextlib.contextmanager
+    def _naming_failure(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax passes on a disk's faults as many kinds of error.
             raise JaxprivError(
-                f"The checkpoint in {self._folder} cannot be read: {reason}"
+                f"The checkpoint in {self._folder} cannot be {verb}: {first_line(error)}"
             ) from error

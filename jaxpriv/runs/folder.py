@@ -1,63 +1,75 @@
-"""A run folder: what it was trained with, who may write to it, and its log."""
+"""A run folder: what it was trained with, and who may write to it."""
 
 import contextlib
 import json
-import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jaxpriv.errors import JaxprivError
+from jaxpriv.runs import locks
+from jaxpriv.runs.places import in_bucket, locate, reaching, remove, write_whole
 
 FORMAT = 1
-_RECORD, _METRICS, _CHECKPOINTS, _LOCK = "run.json", "metrics.jsonl", "checkpoints", ".lock"
-_WRITTEN = (_RECORD, _METRICS, _CHECKPOINTS, "profile", "audit.json", "report.html")
+METRICS, TENSORBOARD, PROFILE = "metrics.jsonl", "tensorboard", "profile"
+_RECORD, _CHECKPOINTS = "run.json", "checkpoints"
+_OF_TRAINING = (_CHECKPOINTS, PROFILE, TENSORBOARD, METRICS, _RECORD)
+_WRITTEN = (*_OF_TRAINING, "audit.json", "report.html")
+
+Record = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Run:
-    """A folder, and the ``record`` of the settings and data that it belongs to."""
+    """A folder, local or in a bucket, and the ``record`` of the settings and data it belongs to.
+
+    Attributes:
+        confirm_lock: Raises if the run that claimed the folder has lost it.
+    """
 
     folder: Path
-    record: Mapping[str, Any]
+    record: Record
+    confirm_lock: Callable[[], None] = lambda: None
 
     def checkpoints(self, name: str) -> Path:
         return self.folder / _CHECKPOINTS / name
 
     def has_checkpoint(self, name: str = "*") -> bool:
-        """Whether a save was completed. Orbax gives an unfinished one a longer name."""
-        return any(p.name.isdecimal() for p in (self.folder / _CHECKPOINTS).glob(f"{name}/*"))
+        """Whether a save was completed.
 
-    def log_metrics(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
-        with (self.folder / _METRICS).open("a") as file:
-            file.write(json.dumps({"stage": stage, "step": step, **metrics}) + "\n")
+        Orbax gives an unfinished one a longer name or, in a bucket, no mark of success.
+        """
+        with reaching(self.folder):
+            if in_bucket(self.folder):
+                return any((self.folder / _CHECKPOINTS).glob(f"{name}/*/commit_success.txt"))
+            return any(p.name.isdecimal() for p in (self.folder / _CHECKPOINTS).glob(f"{name}/*"))
 
-    def forget_metrics(self, stage: str, after: int) -> None:
-        """Cuts off what a killed run logged past its last checkpoint, since that runs again."""
-        with (self.folder / _METRICS).open("a+b") as file:
-            file.seek(0)
-            for line in iter(file.readline, b""):
-                entry = json.loads(line) if line.endswith(b"\n") else None
-                if entry is None or (entry["stage"] == stage and entry["step"] > after):
-                    file.truncate(file.tell() - len(line))
-                    break
+    def write_file(self, name: str, content: bytes, *, secret: bool = False) -> None:
+        """Replaces a small file at one stroke. In a local folder, a secret is its owner's alone."""
+        self.confirm_lock()
+        write_whole(self.folder / name, content, secret=secret)
+
+    def read_file(self, name: str) -> bytes | None:
+        """A small file's content, or None if there is no such file."""
+        path = self.folder / name
+        with reaching(path):
+            return path.read_bytes() if path.exists() and not path.is_dir() else None
 
 
-def open_run(folder: Path) -> Run:
+def open_run(folder: str | Path) -> Run:
     """An existing run, for reading."""
-    path = folder / _RECORD
-    if not path.is_file():
+    folder = locate(folder)
+    if (text := Run(folder, {}).read_file(_RECORD)) is None:
         state = f"has no {_RECORD}, so it is not a run folder" if folder.exists() else "is missing"
         raise JaxprivError(f"{folder} {state}.")
     try:
-        record = json.loads(path.read_text("utf-8"))
+        record = json.loads(text)
         version = record["format"]
     except (ValueError, KeyError, TypeError) as error:
-        raise JaxprivError(f"{path} is damaged or was not written by jaxpriv: {error}") from error
+        raise JaxprivError(
+            f"{folder / _RECORD} is damaged or was not written by jaxpriv: {error}"
+        ) from error
     if version != FORMAT:
         raise JaxprivError(
             f"{folder} has format {version}, and this jaxpriv reads format {FORMAT}. Upgrade it."
@@ -65,73 +77,84 @@ def open_run(folder: Path) -> Run:
     return Run(folder, record)
 
 
+def saved_record(folder: Path) -> Record | None:
+    """The record of the run in a folder, if it has got as far as a checkpoint."""
+    run = Run(folder, {})
+    if run.read_file(_RECORD) is None:
+        return None
+    record = open_run(folder).record
+    return record if run.has_checkpoint() else None
+
+
 def check_out_folder(folder: Path) -> None:
-    """Refuses, before any work, a place where no folder can or should be made."""
-    # A path reads gs://bucket as a local folder called "gs:", which goes when a cloud VM does.
-    if re.match(r"\w{2,}:/", folder.as_posix()):
+    """Refuses, before any work, a place where no local folder can or should be made."""
+    if in_bucket(locate(folder)):
         raise JaxprivError("--out must be a local folder, not a URL. Copy the folder afterwards.")
     if any(place.is_file() for place in (folder, *folder.parents)):
         raise JaxprivError(f"--out must be a folder, but a file is in the way of {folder}.")
 
 
 @contextlib.contextmanager
-def claim_run(folder: Path, record: Mapping[str, Any]) -> Iterator[Run]:
+def claim_run(
+    folder: Path, record: Record, upgrade: Callable[[Record], Record] = dict
+) -> Iterator[Run]:
     """Locks a folder for a new run, or for going on with one that has the same record.
 
     A run that fails before its first checkpoint leaves nothing behind.
+
+    Args:
+        upgrade: Gives an earlier version's record the settings that have been added since.
     """
-    check_out_folder(folder)
-    run = Run(folder, json.loads(json.dumps({"format": FORMAT, **record})))
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        # The system drops this lock when its holder dies.
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise JaxprivError(f"Another run is using {folder}.") from None
-    with lock:
-        _refuse_other_work(run)
+    record = json.loads(json.dumps({"format": FORMAT, **record}))
+    is_new = not in_bucket(folder) and not folder.exists()
+    if not in_bucket(folder):
+        check_out_folder(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+    with locks.lock(folder) as confirm_lock:
+        run = Run(folder, record, confirm_lock)
+        _refuse_other_work(run, upgrade)
         try:
             if not run.has_checkpoint():
-                draft = folder / f".{_RECORD}.draft"
-                draft.write_text(json.dumps(run.record, indent=2) + "\n", "utf-8")
-                draft.replace(folder / _RECORD)
+                run.write_file(_RECORD, (json.dumps(record, indent=2) + "\n").encode())
             yield run
         finally:
             if not run.has_checkpoint():
-                _remove_unsaved(folder, is_new)
+                _remove_unsaved(run, is_new)
 
 
-def _refuse_other_work(run: Run) -> None:
-    if not (run.folder / _RECORD).exists():
-        if taken := [name for name in _WRITTEN if (run.folder / name).exists()]:
+def differences(was: Any, now: Any, name: str = "") -> Iterator[str]:
+    """How one record differs from an earlier one. An entry that only the later has is no change."""
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was:
+            yield from differences(was[key], now.get(key), f"{name}.{key}" if name else key)
+    elif json.dumps(was) != json.dumps(now) and was != now:  # JSON has no tuples.
+        yield f"{name} was {was!r:.200} and is now {now!r:.200}"
+
+
+def _refuse_other_work(run: Run, upgrade: Callable[[Record], Record]) -> None:
+    if run.read_file(_RECORD) is None:
+        with reaching(run.folder):
+            taken = [name for name in _WRITTEN if (run.folder / name).exists()]
+        if taken:
             raise JaxprivError(
                 f"{run.folder} is not a run folder, and its {taken[0]} would be overwritten. "
                 "Choose another --out."
             )
-        return
-    earlier = open_run(run.folder)
-    if run.has_checkpoint() and (found := list(_differences(earlier.record, run.record))):
+    elif (earlier := saved_record(run.folder)) and (
+        found := list(differences(upgrade(earlier), run.record))
+    ):
         raise JaxprivError(
             f"{run.folder} holds another run: {'; '.join(found)}. "
             "To resume it, use the same settings and data. For a new run, choose another --out."
         )
 
 
-def _differences(was: Any, now: Any, name: str = "") -> Iterator[str]:
-    if isinstance(was, dict) and isinstance(now, dict):
-        for key in was | now:
-            yield from _differences(was.get(key), now.get(key), f"{name}.{key}" if name else key)
-    elif was != now:
-        yield f"{name} was {was!r:.200} and is now {now!r:.200}"
-
-
-def _remove_unsaved(folder: Path, is_new: bool) -> None:
-    shutil.rmtree(folder / _CHECKPOINTS, ignore_errors=True)
-    shutil.rmtree(folder / "profile", ignore_errors=True)
-    for name in (_METRICS, _RECORD):
-        (folder / name).unlink(missing_ok=True)
-    if is_new:
-        with contextlib.suppress(OSError):
-            (folder / _LOCK).unlink(missing_ok=True)
-            folder.rmdir()
+def _remove_unsaved(run: Run, is_new: bool) -> None:
+    # Whatever ended the run is the error to report.
+    with contextlib.suppress(OSError, JaxprivError), reaching(run.folder):
+        run.confirm_lock()
+        for name in _OF_TRAINING:
+            remove(run.folder / name)
+        if is_new:
+            remove(run.folder / locks.NAME)
+            run.folder.rmdir()

@@ -1,7 +1,11 @@
-"""Runs a stage's steps under ``jit`` on one device or ``pmap`` on several, and feeds them."""
+"""Runs a stage's steps under ``jit`` on one device or ``pmap`` on several, and feeds them.
 
+The devices may be those of several hosts, each of which then makes the same calls.
+"""
+
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,15 +13,14 @@ import numpy as np
 
 from jaxpriv.config import Schedule
 from jaxpriv.errors import JaxprivError
+from jaxpriv.training import hosts
+from jaxpriv.training.hosts import AXIS, Devices
 from jaxpriv.training.stages import Stage
 from jaxpriv.training.state import Batch, Metrics, State
 
-AXIS = "batch"
 _RESIDENT_SHARE = 0.3
 _RESIDENT_BYTES_ON_CPU = 2**30
 _FEWEST_ROWS = 4  # The unbiased measures of dependence need as many.
-
-Devices = Sequence[Any]
 
 
 def fit_batch(schedule: Schedule, rows: int, devices: int) -> Schedule:
@@ -56,23 +59,36 @@ def run_steps(
     batches, start = stage.batches, int(state.step)
     if start >= stage.steps:
         return
+    own, (host, host_count) = hosts.own(devices), hosts.place_among(devices)
     if resident is None:
-        resident = batches.nbytes <= resident_limit(devices[0])
+        resident = batches.nbytes <= resident_limit(own[0])
+    if host_count > 1:  # This also connects the devices before the hosts' compilers drift apart.
+        resident = bool(
+            np.asarray(hosts.gather(np.full(len(own), resident, np.int32), devices)).all()
+        )
     step = stage.make_step(AXIS if len(devices) > 1 else None)
-    state = _replicate(state, devices)
+    state = _replicate(state, own)
     if not resident:
         call = _compile(lambda state, _, batch: step(state, batch), devices)
-        for done, batch in enumerate(batches.stream(start, stage.steps), start + 1):
+        for done, batch in enumerate(
+            batches.stream(start, stage.steps, host, host_count), start + 1
+        ):
             state, metrics = call(state, None, batch)
             yield done, state, metrics
         return
 
     # Flat rows, because accelerators pad a last axis of three channels.
     shapes = {name: array.shape[1:] for name, array in batches.arrays.items()}
+    spread: Callable[[np.ndarray, Devices], jax.Array]
+    if host_count == 1:
+        rows, spread = batches.take(slice(None)), _replicate
+    else:  # Each host reads a share, and the interconnect brings the rest.
+        rows, spread = batches.take(hosts.share(len(batches.rows), devices)), hosts.gather
     data = {
-        name: _replicate(array.reshape(len(array), math.prod(shapes[name])), devices)
-        for name, array in batches.take(slice(None)).items()
+        name: spread(array.reshape(len(array), math.prod(shapes[name])), devices)
+        for name, array in rows.items()
     }
+    del rows
 
     def one_step(state: State, data: Batch, positions: jax.Array) -> tuple[State, Metrics]:
         batch = {k: v[positions].reshape(len(positions), *shapes[k]) for k, v in data.items()}
@@ -85,7 +101,8 @@ def run_steps(
     call = _compile(one_epoch if stage.scan else one_step, devices)
     length = batches.per_epoch if stage.scan else 1
     for first in range(start, stage.steps, length):
-        positions = np.column_stack([batches.positions(first + i) for i in range(length)])
+        steps = range(first, first + length)
+        positions = np.column_stack([batches.positions(i, host, host_count) for i in steps])
         state, metrics = call(state, data, positions if stage.scan else positions[:, 0])
         yield first + length, state, metrics
 
@@ -104,11 +121,27 @@ def _compile(function: Callable, devices: Devices) -> Callable:
     )
 
     def call(state: State, shared: Any, rows: Any) -> tuple[State, Metrics]:
-        parts = jax.tree.map(
-            lambda a: a.reshape(len(devices), len(a) // len(devices), *a.shape[1:]), rows
-        )
+        parts = jax.tree.map(lambda a: a.reshape(own, len(a) // own, *a.shape[1:]), rows)
         # CPU devices share threads, so a later step could starve an earlier one's collective.
-        return mapped(jax.block_until_ready(state) if on_cpu else state, shared, parts)
+        state = jax.block_until_ready(state) if on_cpu else state
+        with _never_cached() if on_cpu and own < len(devices) else contextlib.nullcontext():
+            return mapped(state, shared, parts)
 
-    on_cpu = devices[0].platform == "cpu"
+    own, on_cpu = len(hosts.own(devices)), devices[0].platform == "cpu"
     return call
+
+
+@contextlib.contextmanager
+def _never_cached() -> Iterator[None]:
+    """Keeps what is compiled out of JAX's persistent cache.
+
+    Only the first host finds a program there. A CPU program that was loaded orders its collectives
+    otherwise than one just compiled, and between hosts they are matched by order alone.
+    """
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    usual = jax.config.values[setting]
+    jax.config.update(setting, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, usual)

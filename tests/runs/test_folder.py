@@ -43,7 +43,8 @@ def test_other_files_are_not_overwritten(tmp_path):
 
 def test_a_run_that_saved_nothing_leaves_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError), claim_run(tmp_path / "run", RECORD) as run:
-        run.log_metrics("encoder", 1, {"loss": 1 / 0})
+        run.write_file("metrics.jsonl", b"{}")
+        raise ZeroDivisionError
     assert not list(tmp_path.iterdir())
 
 

@@ -64,16 +64,15 @@ def test_a_run_stopped_by_signals_ends_with_the_same_bits(stage, tmp_path):
 
 
 @pytest.mark.parametrize("what", ["loss", "weights"])
-def test_no_checkpoint_takes_a_nan(stage, tmp_path, monkeypatch, what):
+def test_no_checkpoint_takes_a_nan(stage, tmp_path, what):
     def step(state, batch):
         poison = jnp.where(state.step == 2, jnp.nan, 1.0)
         params = jax.tree.map(lambda p: p * poison, state.params)
         loss = poison if what == "loss" else 1.0
         return state._replace(step=state.step + 1, params=params), {"loss": loss}
 
-    monkeypatch.setattr(loop, "_SECONDS_PER_CHECKPOINT", 0)
     with pytest.raises(JaxprivError, match=f"{what} became NaN or infinite by step 3"):
-        fit(stage._replace(make_step=lambda axis: step), tmp_path)
+        fit(stage._replace(make_step=lambda axis: step), tmp_path, checkpoint_every=0)
     with Checkpoints(tmp_path / "checkpoints/defence") as checkpoints:
         assert checkpoints.restore(like=jax.eval_shape(stage.init)).step == 2
 

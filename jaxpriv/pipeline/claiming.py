@@ -1,0 +1,113 @@
+"""Settles, among all hosts, which folder a run goes into and which settings it has there."""
+
+import contextlib
+import dataclasses
+import glob
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jaxpriv.config import Config
+from jaxpriv.data.cache import digest
+from jaxpriv.errors import JaxprivError
+from jaxpriv.runs.folder import Record, Run, claim_run, differences, saved_record
+from jaxpriv.runs.places import locate, remove
+from jaxpriv.training import hosts
+from jaxpriv.training.devices import fit_batch
+from jaxpriv.training.scaling import Hardware
+
+_PROBE = ".probe"
+
+
+@contextlib.contextmanager
+def claim(
+    out: str | Path | None,
+    name: str,
+    data: Record,
+    config_for: Callable[[Hardware | None], Config],
+    devices: hosts.Devices,
+) -> Iterator[tuple[Run, Config]]:
+    """Yields a run, which the leading host alone has locked and may write to, and its settings.
+
+    Args:
+        out: By default, the folder under ``runs/`` that holds this run, or a new one there.
+        name: Of the data, for such a folder.
+        config_for: The settings for the hardware that the run first started on. The earliest
+            runs did not record it, and get None.
+    """
+
+    def record_after(earlier: Record | None) -> Record:
+        hardware = Hardware.of(devices)._asdict() if earlier is None else earlier.get("hardware")
+        config = config_for(Hardware(**hardware) if hardware else None)
+        return {"config": dataclasses.asdict(config), "data": data, "hardware": hardware}
+
+    def default_folder() -> str:
+        for folder in sorted(Path("runs").glob(f"{glob.escape(name)}-*")):
+            with contextlib.suppress(JaxprivError):
+                earlier = saved_record(folder)
+                now = earlier and {**earlier, **record_after(earlier)}
+                if earlier and not any(differences(_with_new_settings(earlier), now)):
+                    return str(folder)
+        return str(Path("runs", f"{name}-{digest([record_after(None)])[:8]}"))
+
+    folder = locate(hosts.from_leader(default_folder) if out is None else out)
+    earlier = hosts.from_leader(lambda: saved_record(folder))
+    record = record_after(earlier)
+    _require_same_on_all_hosts(record)
+    config = Config.from_dict(record["config"])
+    with contextlib.ExitStack() as held:
+        run = Run(folder, record)
+        if hosts.is_leader():
+            run = held.enter_context(claim_run(folder, record, _with_new_settings))
+        _require_shared(run)
+        _require_even_batches(config, data, len(devices), resumed=earlier is not None)
+        yield run, config
+
+
+def _with_new_settings(record: Record) -> Record:
+    """An earlier version's record, with the defaults of the settings that it did not have."""
+    try:
+        return {**record, "config": dataclasses.asdict(Config.from_dict(record["config"]))}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise JaxprivError(
+            f"The settings in the run folder are damaged, or from a later jaxpriv: {error!r}"
+        ) from error
+
+
+def _require_same_on_all_hosts(record: Record) -> None:
+    leaders, *others = hosts.exchange(record)
+    for host, other in enumerate(others, start=1):
+        if found := list(differences(leaders, other)):
+            raise JaxprivError(
+                f"Every host needs the same settings and data, but from host 0 to host {host}, "
+                f"{'; '.join(found)}."
+            )
+
+
+def _require_shared(run: Run) -> None:
+    """Has every host look for a file of the leader's, under a name that no cache has seen."""
+    probe, *others = hosts.exchange(f"{_PROBE}-{secrets.token_hex(8)}")
+    if not others:
+        return
+    try:
+        hosts.from_leader(lambda: run.write_file(probe, b"seen"))
+        seen = hosts.exchange(run.read_file(probe) is not None)
+    finally:
+        if hosts.is_leader():
+            remove(run.folder / probe)
+    if not all(seen):
+        raise JaxprivError(
+            f"Several hosts need a shared directory as --out, but host {seen.index(False)} does "
+            "not see what host 0 writes. Use gs://BUCKET/FOLDER or a network file system."
+        )
+
+
+def _require_even_batches(config: Config, data: Record, devices: int, *, resumed: bool) -> None:
+    schedules = [config.encoder.schedule, config.defence.schedule]
+    for schedule in schedules[data["preparation"] is None :]:  # Features need no encoder.
+        if resumed and (size := schedule.batch_size) % devices:
+            raise JaxprivError(
+                f"This run began with a batch of {size} rows, which {devices} devices cannot "
+                f"share evenly. Resume it on a number of devices that divides {size}."
+            )
+        fit_batch(schedule, data["rows"], devices)

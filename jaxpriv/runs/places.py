@@ -1,0 +1,98 @@
+"""Where a run may lie: in a local folder or in a Cloud Storage bucket."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+from jaxpriv.errors import JaxprivError
+
+
+def locate(place: str | Path) -> Path:
+    """A local path as it is, and a ``gs://`` address as a path with the same methods."""
+    # `Path` has turned gs://bucket into gs:/bucket, a local folder that would go with its VM.
+    url = re.fullmatch(r"(\w{2,}):/+(.*)", str(place))
+    if url is None:
+        return Path(place)
+    if url[1] != "gs" or "/" not in url[2].strip("/"):
+        raise JaxprivError(
+            f"A run lies in a local folder or at gs://BUCKET/FOLDER; got {url[1]}://{url[2]}."
+        )
+    if importlib.util.find_spec("gcsfs") is None:
+        raise JaxprivError("A run at gs:// needs gcsfs. Install it, or jaxpriv's tpu extra.")
+    import fsspec
+    from etils import epath
+
+    # gcsfs would keep its listings for ever, and miss what TensorStore or another host writes.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return cast(Path, epath.Path(f"gs://{url[2]}"))
+
+
+def in_bucket(place: Path) -> bool:
+    return str(place).startswith("gs://")
+
+
+@contextlib.contextmanager
+def reaching(place: Path) -> Iterator[None]:
+    """Names a bucket when its clients fail, which each does in ways of its own."""
+    try:
+        yield
+    except JaxprivError:
+        raise
+    except Exception as error:
+        if not in_bucket(place):
+            raise
+        raise JaxprivError(f"{place} cannot be used: {first_line(error)}") from error
+
+
+def first_line(error: BaseException) -> str:
+    """As much of a library's error as a user needs."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def write_whole(path: Path, content: bytes, *, secret: bool = False) -> None:
+    """Replaces a file at one stroke. Only its owner may read a local one that is ``secret``."""
+    if in_bucket(path):
+        with reaching(path):
+            path.write_bytes(content)
+        return
+    draft = path.with_name(f".{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    draft.touch(0o600 if secret else 0o666)
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if it is there."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif in_bucket(path):
+        path.rmtree()  # type: ignore[attr-defined]
+    else:
+        shutil.rmtree(path)
+
+
+def upload(local: Path, folder: Path) -> None:
+    """Copies the files under a local folder to the same places under a bucket's."""
+    for file in sorted(filter(Path.is_file, local.rglob("*"))):
+        write_whole(folder / file.relative_to(local).as_posix(), file.read_bytes())
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A local folder to write into: ``folder`` itself, or one that is then uploaded to it."""
+    if not in_bucket(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as local:
+        yield Path(local)
+        upload(Path(local), folder)

@@ -1,0 +1,82 @@
+"""Joins JAX's distributed runtime where options or the environment show that there are others."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxpriv.errors import JaxprivError
+
+# After so long without a sign of life from a host, the runtime ends the others.
+_SECONDS_UNTIL_DEAD = 60
+_SECONDS_TO_ASSEMBLE = 600
+
+
+def runtime_options(
+    coordinator: str | None, hosts: int | None, host_id: int | None, environment: Mapping[str, str]
+) -> dict[str, Any] | None:
+    """The arguments of ``jax.distributed.initialize``, or None for a machine that works alone."""
+    if hosts == 1 and not host_id:
+        return None
+    if (coordinator, hosts, host_id) != (None, None, None):
+        return _from_flags(coordinator, hosts, host_id)
+    # JAX sets this on import where it finds TPU chips, which it does without a network.
+    if "TPU_ML_PLATFORM" in environment and environment.get("JAX_PLATFORMS") != "cpu":
+        listed = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES"))
+        if listed is not None:
+            return {"cluster_detection_method": "gketpu"} if "," in listed else None
+        if "TPU_SKIP_MDS_QUERY" not in environment:
+            return {"cluster_detection_method": "gcetpu"}
+    # Only srun sets the step's variables. A batch script's own shell is a single process.
+    if "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
+        options: dict[str, Any] = {"cluster_detection_method": "slurm"}
+        has_own_node = environment["SLURM_NTASKS"] == environment.get("SLURM_STEP_NUM_NODES")
+        if has_own_node and "JAX_LOCAL_DEVICE_IDS" not in environment:
+            options["local_device_ids"] = []  # All of the node's GPUs, where JAX would take one.
+        return options
+    return None
+
+
+def join(
+    coordinator: str | None = None, hosts: int | None = None, host_id: int | None = None
+) -> None:
+    """Waits for the other hosts, if there are any. Call it before the first computation."""
+    options = runtime_options(coordinator, hosts, host_id, os.environ)
+    if options is None or jax.distributed.is_initialized():
+        return
+    print(f"Waiting up to {_SECONDS_TO_ASSEMBLE} s for the other hosts.", file=sys.stderr)
+    # JAX's own handler would swallow SIGTERM wherever no training loop is polling it.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            **options,
+            initialization_timeout=_SECONDS_TO_ASSEMBLE,
+            heartbeat_timeout_seconds=_SECONDS_UNTIL_DEAD,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise JaxprivError(
+            f"The hosts could not find each other: {error} Pass --coordinator, --hosts and "
+            "--host-id, or --hosts 1 on a machine that works alone."
+        ) from error
+
+
+def _from_flags(coordinator: str | None, hosts: int | None, host_id: int | None) -> dict[str, Any]:
+    if coordinator is None or hosts is None or host_id is None:
+        raise JaxprivError("--coordinator, --hosts and --host-id go together: pass all three.")
+    if not 0 <= host_id < hosts:
+        raise JaxprivError(f"--host-id counts from 0 to {hosts - 1}; got {host_id}.")
+    address = re.fullmatch(r"([\w.-]+|\[[\w:]+\]):(\d+)", coordinator)
+    if address is None or not 0 < int(address[2]) < 2**16:
+        raise JaxprivError(f"--coordinator is host 0's ADDRESS:PORT; got {coordinator!r}.")
+    is_local = address[1] in ("localhost", "127.0.0.1", "[::1]")
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": hosts,
+        "process_id": host_id,
+        "cluster_detection_method": "deactivate",
+        # JAX would listen on every interface.
+        "coordinator_bind_address": coordinator if is_local else None,
+    }

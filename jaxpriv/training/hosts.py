@@ -1,0 +1,134 @@
+"""How the hosts of a run agree, share out rows, and fail together. One host alone needs nothing.
+
+Decisions travel through the store of JAX's distributed runtime and not through the devices, whose
+collectives have time limits and cannot be interrupted.
+"""
+
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.distributed import global_state  # The store has no public name.
+
+from jaxpriv.errors import JaxprivError
+from jaxpriv.runs.places import first_line
+from jaxpriv.training.signals import Stopped
+
+AXIS = "batch"
+_FAILURES = "jaxpriv/failures"
+_LONGEST_PAUSE = 0.2
+_BYTES_PER_GATHER = 2**28
+_rounds = itertools.count()
+
+Devices = Sequence[Any]
+
+
+def is_leader() -> bool:
+    """Whether this is the one host that logs, saves and reports."""
+    return jax.process_index() == 0
+
+
+def all_devices() -> Devices:
+    """Every host's devices, one host after another."""
+    if jax.process_count() == 1:
+        return jax.local_devices()
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    counts = np.bincount([device.process_index for device in devices]).tolist()
+    if len(set(counts)) > 1:
+        raise JaxprivError(f"Every host needs as many devices as the others; they have {counts}.")
+    return devices
+
+
+def own(devices: Devices) -> Devices:
+    return [device for device in devices if device.process_index == jax.process_index()]
+
+
+def place_among(devices: Devices) -> tuple[int, int]:
+    """This host's number among those that the devices belong to, and their count."""
+    hosts = len(devices) // len(own(devices))
+    return (jax.process_index() if hosts > 1 else 0), hosts
+
+
+def exchange(value: Any = None) -> list[Any]:
+    """Every host's ``value``, as JSON carries it. Waits for them however long they take.
+
+    Raises:
+        JaxprivError, Stopped: If that ended another host, inside `together`.
+    """
+    if jax.process_count() == 1:
+        return [value]
+    store: Any = global_state.client
+    host, number = jax.process_index(), next(_rounds)
+    store.key_value_set(f"jaxpriv/{number}/{host:06}", json.dumps(value))
+    began = time.monotonic()
+    while len(found := store.key_value_dir_get(f"jaxpriv/{number}")) < jax.process_count():
+        for _, failure in store.key_value_dir_get(_FAILURES):
+            signal_number, message = json.loads(failure)
+            raise Stopped(signal_number, message) if signal_number else JaxprivError(message)
+        time.sleep(min(_LONGEST_PAUSE, 1e-3 + (time.monotonic() - began) / 10))
+    store.key_value_delete(f"jaxpriv/{number - 1}/{host:06}")  # All have read it by now.
+    return [json.loads(text) for _, text in sorted(found)]
+
+
+def from_leader(compute: Callable[[], Any]) -> Any:
+    """What ``compute`` returns on the leading host, which alone calls it."""
+    return exchange(compute() if is_leader() else None)[0]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Passes whatever ends this host on to the others, which raise it in their next `exchange`."""
+    try:
+        yield
+    except BaseException as error:
+        if jax.process_count() > 1:
+            is_stop, host = isinstance(error, Stopped), jax.process_index()
+            cause = str(error) if isinstance(error, JaxprivError) else first_line(error)
+            message = str(error) if is_stop else f"Host {host} failed: {cause}"
+            store: Any = global_state.client
+            # The first to fail keeps the entry, and a dead leader may have taken the store along.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                failure = json.dumps([getattr(error, "signal_number", 0), message])
+                store.key_value_set(f"{_FAILURES}/first", failure)
+        raise
+
+
+def share(rows: int, devices: Devices) -> np.ndarray:
+    """This host's part of so many rows, for `gather`. The last row is repeated to fill it."""
+    host, hosts = place_among(devices)
+    length = -(-rows // len(devices)) * len(devices) // hosts
+    return np.minimum(np.arange(host * length, (host + 1) * length), rows - 1)
+
+
+def gather(part: np.ndarray, devices: Devices) -> jax.Array:
+    """The hosts' parts one after another, on each of this host's devices."""
+    exchange()  # The first collective fails if a host is late for it.
+    joined = jax.pmap(
+        lambda rows: jax.lax.all_gather(rows, AXIS, tiled=True),
+        AXIS,
+        out_axes=None,
+        devices=devices,
+    )
+    return jax.block_until_ready(joined(part.reshape(len(own(devices)), -1, *part.shape[1:])))
+
+
+def map_rows(
+    function: Callable[[np.ndarray], np.ndarray], rows: int, devices: Devices
+) -> np.ndarray:
+    """``function(np.arange(rows))`` on every host, each having computed its own share."""
+    hosts = place_among(devices)[1]
+    if hosts == 1:
+        return function(np.arange(rows))
+    part = function(share(rows, devices))
+    whole = np.empty((hosts, *part.shape), part.dtype)
+    # In pieces, since the whole need not fit a device.
+    length = len(own(devices)) * max(1, _BYTES_PER_GATHER // (part[0].nbytes * len(devices)))
+    for start in range(0, len(part), length):
+        piece = np.asarray(gather(part[start : start + length], devices))
+        whole[:, start : start + length] = piece.reshape(hosts, -1, *part.shape[1:])
+    return whole.reshape(-1, *part.shape[1:])[:rows]
