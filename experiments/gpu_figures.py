@@ -104,7 +104,7 @@ def loss_figures(loss: str) -> Figures:
 
 
 def paper_config() -> Config:
-    config = preset("paper")
+    config = preset("paper", "both")
     schedule = config.encoder.schedule.replace(batch_size=BATCH_SIZE)
     augmentation = config.encoder.augmentation.replace(flip=True)
     return config.replace(

@@ -14,7 +14,7 @@ import torch_training
 
 from jaxpriv.bench.steps import BATCHES, time_stage
 from jaxpriv.bench.timing import time_calls
-from jaxpriv.config import Architecture, Defence, preset
+from jaxpriv.config import Architecture, PaperDefence, preset
 from jaxpriv.training.process import keep_scratch_memory
 from jaxpriv.training.synthetic import synthetic_stage
 
@@ -25,7 +25,7 @@ def report(name: str, ours: float, theirs: float) -> None:
 
 
 def compare_encoder(architecture: Architecture, side: int, batch_size: int) -> None:
-    config = preset("paper")
+    config = preset("paper", "both")
     schedule = config.encoder.schedule.replace(batch_size=batch_size)
     encoder = config.encoder.replace(architecture=architecture, image_size=side, schedule=schedule)
     config = config.replace(encoder=encoder)
@@ -36,7 +36,7 @@ def compare_encoder(architecture: Architecture, side: int, batch_size: int) -> N
     report(f"{architecture} at {side} px", ours.median_seconds, theirs.median)
 
 
-def compare_defence(kind: Defence) -> None:
+def compare_defence(kind: PaperDefence) -> None:
     config = preset("quick", kind)
     rows = 4 * BATCHES * config.defence.schedule.batch_size
     ours = time_stage("", synthetic_stage("defence", config, rows))
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--encoders", nargs="*", default=get_args(Architecture))
     parser.add_argument("--sides", nargs="+", type=int, default=[64, 128])
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--defences", nargs="*", default=get_args(Defence))
+    parser.add_argument("--defences", nargs="*", default=get_args(PaperDefence))
     options = parser.parse_args()
     keep_scratch_memory()
     for architecture in options.encoders:

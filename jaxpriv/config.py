@@ -11,11 +11,25 @@ from jaxpriv.errors import JaxprivError
 Architecture = Literal["small", "resnet18", "resnet34", "resnet50"]
 Backend = Literal["auto", "xla", "pallas"]
 ContrastiveLoss = Literal["nt_xent", "supcon", "unicon", "private_supcon", "private_unicon"]
-Defence = Literal["both", "attribute", "reconstruction", "none"]
+PaperDefence = Literal["both", "attribute", "reconstruction", "none"]
+Defence = Literal["certified", PaperDefence]
 Dependence = Literal["dcor", "hsic"]
 Optimizer = Literal["sgd", "adamw", "muon"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Preset = Literal["quick", "paper"]
+
+_OF_OBFUSCATORS = (
+    "dependence",
+    "reconstruction_weight",
+    "attribute_weight",
+    "given_targets",
+    "template_size",
+)
+
+
+def check_max_leak(limit: float) -> None:
+    if not 0 <= limit <= 1:
+        raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {limit}.")
 
 
 class _Settings:
@@ -113,7 +127,7 @@ class EncoderConfig(_Settings):
     architecture: Architecture = "small"
     image_size: int | None = None
     init: str | None = None
-    loss: ContrastiveLoss = "private_unicon"
+    loss: ContrastiveLoss = "supcon"
     temperature: float = 0.2
     precision: Precision = "auto"
     augmentation: Augmentation = Augmentation()
@@ -126,9 +140,12 @@ class EncoderConfig(_Settings):
 
 @dataclass(frozen=True)
 class DefenceConfig(_Settings):
-    """The stage that trains the obfuscator and the classifier on frozen features.
+    """The stage that trains a classifier on frozen features, and any obfuscator before it.
 
     Attributes:
+        max_leak: What a certified run's certificate must show. By default the code is held to a
+            leak near chance on the validation people.
+        rivals: A certified run also trains the paper's defences, for its report's plot.
         reconstruction_weight: γ of the dependence between inputs and templates (Eq. 9).
         attribute_weight: γ of the adversary's loss (Eq. 20).
         given_targets: Penalise only what templates tell beyond the targets. The paper does not.
@@ -136,7 +153,7 @@ class DefenceConfig(_Settings):
             seen these rows, and without noise the stage learns them by heart.
     """
 
-    kind: Defence = "both"
+    kind: Defence = "certified"
     dependence: Dependence = "dcor"
     reconstruction_weight: float = 2.0
     attribute_weight: float = 1.0
@@ -144,13 +161,32 @@ class DefenceConfig(_Settings):
     feature_noise: float = 0.5
     template_size: int = 32
     schedule: Schedule = Schedule(10, 128, "adamw", 0.002, 0.01, min_steps=600)
+    max_leak: float | None = None
+    rivals: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("template_size")
+        if self.max_leak is not None:
+            check_max_leak(self.max_leak)
+            if self.kind != "certified":
+                raise JaxprivError(
+                    f"--max-leak needs a certificate; --defence {self.kind} has none."
+                )
+        for name in _OF_OBFUSCATORS if self.kind == "certified" else ():
+            if getattr(self, name) != getattr(DefenceConfig, name):
+                raise JaxprivError(
+                    f"{name} sets the paper's defences, and not the certified one, which is the "
+                    "default. Leave it out, or pass --defence both."
+                )
+
+    @property
+    def obfuscates(self) -> bool:
+        return self.hides_attribute or self.hides_input
 
     @property
     def hides_attribute(self) -> bool:
+        """Whether the obfuscator trains against an adversary."""
         return self.kind in ("both", "attribute")
 
     @property
@@ -187,17 +223,17 @@ _PRESETS = {
             augmentation=Augmentation(min_area=0.2, colour=0.4, grey=0.2, erase=0.0),
             schedule=Schedule(100, 128, "sgd", 0.1, 1e-4, warmup=0.0),
         ),
-        DefenceConfig(template_size=128, schedule=Schedule(20, 128, "adamw", 0.001, 0.01, 600)),
+        DefenceConfig(schedule=Schedule(20, 128, "adamw", 0.001, 0.01, 600)),
     ),
 }
 
 
-def preset(name: Preset = "quick", defence: Defence = "both") -> Config:
-    """A preset, with the contrastive loss that the paper pairs with the defence."""
+def preset(name: Preset = "quick", defence: Defence = "certified") -> Config:
+    """A preset, with the contrastive loss and template size that go with the defence."""
     if name not in _PRESETS:
         raise JaxprivError(f"preset must be one of {', '.join(_PRESETS)}; got {name!r}.")
     config = _PRESETS[name]
-    config = config.replace(defence=config.defence.replace(kind=defence))
-    if config.defence.hides_attribute:
-        return config
-    return config.replace(encoder=config.encoder.replace(loss="supcon"))
+    size = 128 if name == "paper" and defence != "certified" else None
+    settings = config.defence.replace(kind=defence, template_size=size)
+    loss = "private_unicon" if settings.hides_attribute else None
+    return config.replace(encoder=config.encoder.replace(loss=loss), defence=settings)

@@ -1,5 +1,6 @@
 """The attribute attack on one private column, and how well the features give a target."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxpriv.audit.controls import CONTROLS, run_controls
 from jaxpriv.audit.crossfit import cross_fit
 from jaxpriv.audit.inputs import Labels
 from jaxpriv.audit.results import AttributeLeak, Combination, Untested
-from jaxpriv.audit.views import Views
+from jaxpriv.audit.views import Views, make_views
 from jaxpriv.stats import leak
 from jaxpriv.stats.splits import FOLDS, Rows, combine, split_by_person
 
@@ -90,6 +91,15 @@ def target_accuracy(
     splits = split_by_person(rows.person, cells.cell, rng)
     guesses = cross_fit(quick_attackers(views, rows.value), cells, splits, rng, tick)
     return float(np.mean(guesses.likeliest == target.codes))
+
+
+def quick_leak(features: np.ndarray, cells: leak.Cells, rng: np.random.Generator) -> float:
+    """The leak to the cheap attackers alone, with no interval and no controls."""
+    cells = dataclasses.replace(cells, combination=combine(cells.combination))
+    attackers = quick_attackers(make_views(features), np.arange(len(features)))
+    splits = split_by_person(cells.person, cells.cell, rng)
+    guesses = cross_fit(attackers, cells, splits, rng, lambda: None)
+    return leak.estimate_leak(cells, cells.guess(guesses.log_odds)).leak
 
 
 def majority_share(labels: Labels) -> float:

@@ -115,6 +115,7 @@ class Audit:
     data: dict[str, int | None]
     notes: list[str]
     exhibits: Exhibits = field(repr=False, compare=False)
+    code: dict[str, Any] | None = None  # A certified run's certificate.json.
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of audit.json."""

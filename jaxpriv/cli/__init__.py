@@ -5,7 +5,7 @@ import sys
 import typer
 
 from jaxpriv.cli import audit, bench, prepare, sharing, train
-from jaxpriv.errors import JaxprivError
+from jaxpriv.errors import JaxprivError, LimitNotMetError
 
 app = typer.Typer(
     help="Share image features that keep a label and hide the rest, and measure whether they do.",
@@ -18,6 +18,7 @@ for command in (
     train.train,
     sharing.encode,
     sharing.classify,
+    sharing.export,
     audit.audit,
     prepare.prepare,
     bench.bench,
@@ -26,9 +27,9 @@ for command in (
 
 
 def main() -> None:
-    """Runs a command. Bad input ends in one message and exit status 2."""
+    """Runs a command. Bad input ends in one message and exit status 2, a missed limit in 1."""
     try:
         app()
     except (JaxprivError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, LimitNotMetError) else 2)

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from jaxpriv.cli.progress import progress_bars
+from jaxpriv.config import check_max_leak
 from jaxpriv.errors import JaxprivError
-from jaxpriv.reporting.wording import combination, headline, percent, span
+from jaxpriv.reporting.wording import combination, contents, headline, percent, span
 
 _STYLES = {"leak": "bold red", "too little data": "bold yellow", "no leak found": "bold green"}
 
@@ -56,8 +57,8 @@ def audit(
     """Measure what newly trained attackers get out of a file of features."""
     from jaxpriv.runs.folder import check_out_folder
 
-    if max_leak is not None and not 0 <= max_leak <= 1:
-        raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {max_leak}.")
+    if max_leak is not None:
+        check_max_leak(max_leak)
     check_out_folder(out)
     if (out / "run.json").exists():
         raise JaxprivError(
@@ -136,6 +137,8 @@ def _rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         leak = f"{percent(found['leak'])} ({span(found['interval'])})" if worst else "not measured"
         yield f"Leak of {name}", leak, f"chance {percent(found['chance'])}"
         yield "  verdict", found["verdict"], ""
+        if found["bound"] is not None:
+            yield "  certified at most", percent(found["bound"]), "95% confidence"
         if figures["target"]:
             alone = percent(found["targets_alone"])
             yield "  total, with targets", percent(found["total"]), f"targets alone {alone}"
@@ -143,6 +146,11 @@ def _rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
             yield "  worst combination", percent(worst["leak"]), combination(worst["targets"])
         untested = f"{percent(found['untested_share'])} of rows" if found["untested"] else "nothing"
         yield "  too small to test", untested, ""
+    if code := figures["code"]:
+        if code["joint"] and code["joint"]["bound"] is not None:
+            chance = f"chance {percent(code['joint']['chance'])}"
+            yield "All together, certified", percent(code["joint"]["bound"]), chance
+        yield "Code", f"{code['words']:,} words", contents(code["bits"])
     if drawn := figures["reconstruction"]:
         yield "Reconstruction SSIM", f"{drawn['ssim']:.3f}", f"floor {drawn['ssim_floor']:.3f}"
     if linked := figures["reidentification"]:

@@ -1,4 +1,4 @@
-"""``jaxpriv encode`` and ``jaxpriv classify``."""
+"""``jaxpriv encode``, ``classify`` and ``export``."""
 
 from pathlib import Path
 from typing import Annotated
@@ -46,3 +46,14 @@ def classify(
 
     first, *_ = pipeline.classify(run, templates, out).values()
     typer.echo(f"Wrote {len(first):,} rows of predictions to {out}.")
+
+
+def export(
+    run: _Run, out: Annotated[Path, typer.Option(help="The folder for client/ and server/.")]
+) -> None:
+    """Write a client and a server that run with JAX alone."""
+    start_jax()
+    from jaxpriv import pipeline
+
+    pipeline.export(run, out)
+    typer.echo(f"Wrote {out / 'client'} and {out / 'server'}. Run the part.py in each.")

@@ -1,7 +1,7 @@
 """``jaxpriv train``."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -10,7 +10,7 @@ from jaxpriv import config as settings
 from jaxpriv.cli.audit import print_summary
 from jaxpriv.cli.progress import progress_bars
 from jaxpriv.cli.startup import Coordinator, HostId, Hosts, among_hosts, start_jax
-from jaxpriv.errors import JaxprivError
+from jaxpriv.errors import JaxprivError, LimitNotMetError
 
 
 def train(
@@ -29,14 +29,14 @@ def train(
         bool, Option("--one-row-per-person", help="State that no person has two rows.")
     ] = False,
     defence: Annotated[
-        Literal["certified", "both", "attribute", "reconstruction", "none"],
-        Option(help="What the templates are trained to hide."),
-    ] = "both",
+        settings.Defence,
+        Option(help="certified releases a finite code. The others are the paper's, and leak."),
+    ] = "certified",
     preset: Annotated[
         settings.Preset, Option(help="quick suits a CPU; paper is ResNet-18 at 128 px.")
     ] = "quick",
     max_leak: Annotated[
-        float | None, Option(help="Needs a certificate, which this version cannot give.")
+        float | None, Option(help="Exit 1 unless the leak is certified to be at most this.")
     ] = None,
     epochs: Annotated[
         int | None, Option(min=0, help="Of the encoder; with --features, of the defence.")
@@ -78,6 +78,9 @@ def train(
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out images that cannot be read.")
     ] = False,
+    rivals: Annotated[
+        bool, Option(help="Plot the paper's defences beside a certified code. It takes longer.")
+    ] = True,
     report_images: Annotated[bool, Option(help="Show a few images in the report.")] = True,
     profile: Annotated[bool, Option("--profile", help="Write a trace to RUN/profile.")] = False,
     checkpoint_every: Annotated[float, Option(min=0, help="Seconds between checkpoints.")] = 60,
@@ -86,12 +89,6 @@ def train(
     host_id: HostId = None,
 ) -> None:
     """Train an encoder and a defence, then attack the templates. With no options, on digits."""
-    if defence == "certified" or max_leak is not None:
-        option = "--defence certified" if defence == "certified" else "--max-leak"
-        raise JaxprivError(
-            f"{option} needs a certificate, which this version cannot give. Train without it, "
-            "and hold a measured leak against a limit with `jaxpriv audit --max-leak`."
-        )
     if features is not None:
         for_images = {"data": data, "encoder": encoder, "init": init, "size": size, "loss": loss}
         for name, value in (for_images | {"temperature": temperature, "flip": flip}).items():
@@ -126,6 +123,8 @@ def train(
             attribute_weight=attribute_weight,
             template_size=template_size,
             schedule=second,
+            max_leak=max_leak,
+            rivals=rivals,
         ),
     )
 
@@ -174,3 +173,5 @@ def train(
         return
     print_summary(trained.audit.to_dict())
     typer.echo(f"Run: {trained.folder}\nReport: {trained.folder / 'report.html'}")
+    if trained.audit.code and trained.audit.code["failure"]:
+        raise LimitNotMetError(trained.audit.code["failure"])

@@ -60,19 +60,25 @@ def split_rows(labels: Labels, seed: int) -> tuple[np.ndarray, tuple[str, ...]]:
         notes.append("No row is marked as test, so the validation rows are the test rows.")
     lacking = [part for part in (TEST, VALIDATION) if not (split == part).any()]
     unit = "row" if labels.groups is None else "person"
-    order = np.random.default_rng(seed).permutation(np.unique(people[split == TRAIN]))
-    if len(order) <= len(lacking):
+    if (count := len(np.unique(people[split == TRAIN]))) <= len(lacking):
         raise JaxprivError(
             f"{table.source} has too few {'rows' if labels.groups is None else 'people'} "
-            f"({len(order)}) to split into train, validation and test."
+            f"({count}) to split into train, validation and test."
         )
-    count = max(1, round(_HELD_OUT_SHARE * len(order)))
-    for index, part in enumerate(lacking):
-        split[np.isin(people, order[index * count : (index + 1) * count])] = part
+    split = draw_parts(split, people, lacking, seed)
     if lacking:
         drawn = " and ".join(f"{(split == part).sum():,} {SPLIT_NAMES[part]}" for part in lacking)
         notes.append(f"Drew {drawn} rows at random, by {unit}.")
     return split, tuple(notes)
+
+
+def draw_parts(split: np.ndarray, people: np.ndarray, parts: list[int], seed: int) -> np.ndarray:
+    """The split, with a random share of its training people moved into each of ``parts``."""
+    order = np.random.default_rng(seed).permutation(np.unique(people[split == TRAIN]))
+    count, split = max(1, round(_HELD_OUT_SHARE * len(order))), split.copy()
+    for index, part in enumerate(parts):
+        split[np.isin(people, order[index * count : (index + 1) * count])] = part
+    return split
 
 
 def _refuse_shared_people(table: Table, people: np.ndarray, split: np.ndarray) -> None:

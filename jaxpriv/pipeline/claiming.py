@@ -42,7 +42,7 @@ def claim(
         return {"config": dataclasses.asdict(config), "data": data, "hardware": hardware}
 
     def default_folder() -> str:
-        for folder in sorted(Path("runs").glob(f"{glob.escape(name)}-*")):
+        for folder in sorted(Path("runs").glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")):
             with contextlib.suppress(JaxprivError):
                 earlier = saved_record(folder)
                 now = earlier and {**earlier, **record_after(earlier)}

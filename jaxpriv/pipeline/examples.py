@@ -15,8 +15,10 @@ from jaxpriv.data.dataset import load_dataset
 from jaxpriv.data.images import Progress
 from jaxpriv.data.joining import read_labelled_features
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.splits import split_rows
+from jaxpriv.data.splits import TRAIN, split_rows
 from jaxpriv.errors import JaxprivError
+from jaxpriv.training.stages import Labels
+from jaxpriv.training.state import Columns
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,20 @@ class Examples:
     fingerprint: str
     are_faces: bool
     notes: tuple[str, ...]
+
+    def labels(self) -> Labels:
+        """The class numbers, and the rows to train on."""
+
+        def codes(columns: dict[str, Column]) -> np.ndarray:
+            stacked = np.array([column.codes for column in columns.values()], np.int32)
+            return stacked.reshape(len(columns), len(self.inputs)).T
+
+        def classes(columns: dict[str, Column]) -> tuple[int, ...]:
+            return tuple(len(column.classes) for column in columns.values())
+
+        columns = Columns(classes(self.targets), classes(self.private))
+        rows = np.flatnonzero(self.split == TRAIN)
+        return Labels(codes(self.targets), codes(self.private), columns, rows)
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. Where the files lie is no part of it."""

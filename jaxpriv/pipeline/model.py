@@ -1,8 +1,9 @@
 """A trained run in use: inputs to templates, and templates to labels."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,56 +13,42 @@ import numpy as np
 
 from jaxpriv.config import Config
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.errors import JaxprivError
+from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.models.batching import (
+    finite_templates,
+    in_batches,
+    map_batches,
+    require_rows,
+    standardise,
+)
 from jaxpriv.models.resnet import ResNet
+from jaxpriv.release import code as codes
+from jaxpriv.release.coder import Coder
+from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
 from jaxpriv.runs.checkpoints import Checkpoints
 from jaxpriv.runs.folder import Run, open_run
 from jaxpriv.training import defence
 
-BATCH_SIZE = 128
+CODE, CERTIFICATE, KEY = "code.npz", "certificate.json", "secret.key"
 
 
-def in_batches(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
-
-
-def map_batches(function: Callable, batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Applies a compiled function while the next batch is read.
-
-    Short batches are padded, so one program serves every row whatever its neighbours.
-    """
-    results: list[np.ndarray] = []
-    running: Any = None
-    for batch in batches:
-        padding = [(0, BATCH_SIZE - len(batch))] + [(0, 0)] * (batch.ndim - 1)
-        launched = function(np.pad(batch, padding)), len(batch)
-        if running is not None:
-            results.append(np.asarray(running[0])[: running[1]])
-        running = launched
-    return np.concatenate([*results, np.asarray(running[0])[: running[1]]])
-
-
-def encode_pixels(config: Config, variables: Any, batches: Iterable[np.ndarray]) -> np.ndarray:
+def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Array:
     """The frozen encoder's features, in float32 on every platform.
 
     An encoder that trained on mirrored views averages over each image and its mirror.
     """
     encoder = ResNet(config.encoder.architecture)
-
-    @jax.jit
-    def features(variables: Any, pixels: jax.Array) -> jax.Array:
-        views = [pixels, pixels[:, :, ::-1]] if config.encoder.augmentation.flip else [pixels]
-        return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
-
-    return map_batches(functools.partial(features, jax.device_put(variables)), batches)
+    views = [pixels, pixels[:, :, ::-1]] if config.encoder.augmentation.flip else [pixels]
+    return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
 
 
-def standardise(scaler: dict[str, np.ndarray], features: np.ndarray) -> np.ndarray:
-    scaled = np.empty(features.shape, np.float32)
-    with np.errstate(over="ignore"):
-        for rows, out in zip(in_batches(features), in_batches(scaled), strict=True):
-            out[:] = (rows - scaler["mean"]) / scaler["scale"]
-    return scaled
+_pixel_features = jax.jit(pixel_features, static_argnums=0)
+
+
+def encode_pixels(config: Config, variables: Any, batches: Iterable[np.ndarray]) -> np.ndarray:
+    """`pixel_features` of all the batches."""
+    encode = functools.partial(_pixel_features, config, jax.device_put(variables))
+    return map_batches(encode, batches)
 
 
 @dataclass(frozen=True)
@@ -71,12 +58,18 @@ class Model:
     Attributes:
         targets: Each target's classes, in the user's own label values.
         preparation: How a file becomes pixels. None for a run on features.
+        coder: A certified run's code.
+        key: The secret behind that code's draws.
+        refusal: Why no template may be made, if the run failed its ``max_leak``.
     """
 
     config: Config
     targets: dict[str, list[str]]
     preparation: Preparation | None
     weights: dict[str, Any]
+    coder: Coder | None = None
+    key: bytes = field(default=b"", repr=False)
+    refusal: str | None = None
 
     @classmethod
     def of(cls, run: Run, weights: dict[str, Any]) -> "Model":
@@ -84,63 +77,116 @@ class Model:
             data = run.record["data"]
             preparation = data["preparation"] and Preparation(**data["preparation"])
             config = Config.from_dict(run.record["config"])
-            return cls(config, dict(data["targets"]), preparation, weights)
-        except (KeyError, TypeError, AttributeError) as error:
+            parts = config, dict(data["targets"]), preparation, weights
+            if config.defence.kind != "certified":
+                return cls(*parts)
+            coder = Coder.from_bytes(_read(run, CODE), weights["defence"]["classifier"])
+            failure = json.loads(_read(run, CERTIFICATE))["failure"]
+            refusal = None if config.defence.max_leak is None else failure
+            return cls(*parts, coder, run.read_file(KEY) or b"", refusal)
+        except JaxprivError:
+            raise
+        except Exception as error:  # Damaged files come as many kinds of error.
             raise JaxprivError(
                 f"The settings in {run.folder} are damaged, or from a later jaxpriv: {error!r}"
             ) from error
 
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        features = self.weights["scaler"]["mean"].shape
+        return features if self.preparation is None else self.preparation.shape
+
+    @property
+    def template_size(self) -> int:
+        settings = self.config.defence
+        if self.coder is not None:
+            return codes.codebook(self.coder.code).shape[1]
+        return (
+            settings.template_size if settings.obfuscates else len(self.weights["scaler"]["mean"])
+        )
+
+    def require_passed(self) -> None:
+        if self.refusal is not None:
+            raise LimitNotMetError(f"This run may not be used to share anything. {self.refusal}")
+
     def templates(self, inputs: np.ndarray) -> np.ndarray:
         """float32 templates of prepared uint8 images or, for a run on features, of features."""
-        if self.preparation is None:
-            return self.protect(inputs)
-        if inputs.dtype != np.uint8:
+        if self.preparation is not None and inputs.dtype != np.uint8:
             raise JaxprivError(f"Images must be uint8, not {inputs.dtype}.")
-        _require_rows("images", inputs, self.preparation.shape)
-        return self.protect(encode_pixels(self.config, self.weights["encoder"], in_batches(inputs)))
+        require_rows("images" if self.preparation else "features", inputs, self.input_shape)
+        if self.preparation is not None:
+            return self.templates_of_images(in_batches(inputs))
+        self.require_passed()
+        return self.protect(inputs, self.draws(inputs))
 
-    def protect(self, features: np.ndarray) -> np.ndarray:
+    def templates_of_images(self, batches: Iterable[np.ndarray]) -> np.ndarray:
+        self.require_passed()
+        draws = []
+
+        def noting_draws() -> Iterator[np.ndarray]:
+            for batch in batches:
+                draws.append(self.draws(batch))
+                yield batch
+
+        features = encode_pixels(self.config, self.weights["encoder"], noting_draws())
+        return self.protect(features, np.concatenate(draws))
+
+    def draws(self, inputs: np.ndarray) -> np.ndarray:
+        """What decides each input's word. A run without a code needs none, and gets zeros."""
+        if self.coder is None:
+            return np.zeros(len(inputs), np.float32)
+        if len(self.key) < KEY_BYTES:
+            raise JaxprivError(
+                f"The run's file {KEY!r} is missing or cut short. Copy it from where the run was "
+                f"trained, or write {KEY_BYTES} secret random bytes into it."
+            )
+        return keyed_draws(self.key, inputs, pixels=self.preparation is not None)
+
+    def protect(self, features: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Templates of the encoder's features."""
-        _require_rows("features", features, self.weights["scaler"]["mean"].shape)
-        obfuscate = jax.jit(
-            functools.partial(defence.obfuscate, self.config.defence, self.weights["defence"])
-        )
         scaled = standardise(self.weights["scaler"], features)
-        templates = map_batches(obfuscate, in_batches(scaled))
-        if len(faulty := np.flatnonzero(~np.isfinite(templates).all(axis=1))):
-            raise JaxprivError(f"Row {faulty[0]} is NaN, or too far from the training rows.")
-        return templates
+        return finite_templates(jax.jit(self.release), scaled, draws)
+
+    def release(self, scaled: jax.Array, draws: jax.Array) -> jax.Array:
+        """The pure function from standardised features to templates."""
+        if self.coder is not None:
+            return self.coder.templates(scaled, draws)
+        return defence.obfuscate(self.config.defence, self.weights["defence"], scaled)
+
+    def best_classes(self, templates: jax.Array) -> jax.Array:
+        """The pure function from templates to each target's class number."""
+        classes = tuple(map(len, self.targets.values()))
+        if self.coder is not None:
+            return codes.read_labels(classes, templates)
+        params = self.weights["defence"]
+        return defence.best_classes(self.config.defence, classes, params, templates)
 
     def predict(self, templates: np.ndarray) -> dict[str, np.ndarray]:
         """Each target's label for every template."""
-        settings = self.config.defence
-        features = len(self.weights["scaler"]["mean"])
-        width = features if settings.kind == "none" else settings.template_size
-        _require_rows("templates", templates, (width,))
-        classifier = defence.classifier(settings, tuple(map(len, self.targets.values())))
-
-        @jax.jit
-        def best_classes(batch: jax.Array) -> jax.Array:
-            logits: Any = classifier.apply({"params": self.weights["defence"]["classifier"]}, batch)
-            return jnp.stack([jnp.argmax(each, axis=1) for each in logits], axis=1)
-
-        codes = map_batches(best_classes, in_batches(templates.astype(np.float32, copy=False)))
+        require_rows("templates", templates, (self.template_size,))
+        templates = templates.astype(np.float32, copy=False)
+        if self.coder is not None:
+            words = {row.tobytes() for row in codes.codebook(self.coder.code)}
+            for place, row in enumerate(templates):
+                if (row + 0).tobytes() not in words:
+                    raise JaxprivError(f"Row {place} is not a template of this run's code.")
+        found = map_batches(jax.jit(self.best_classes), in_batches(templates))
         return {
             name: np.array(classes, object)[column]
-            for (name, classes), column in zip(self.targets.items(), codes.T, strict=True)
+            for (name, classes), column in zip(self.targets.items(), found.T, strict=True)
         }
 
 
 def load_model(run: str | Path) -> Model:
     """The model of a finished run folder."""
-    opened = open_run(Path(run))
+    opened = open_run(run)
     if not opened.has_checkpoint("model"):
         raise JaxprivError(f"{run} has not finished training. Run its train command again.")
     with Checkpoints(opened.checkpoints("model"), read_only=True) as checkpoints:
         return Model.of(opened, checkpoints.restore())
 
 
-def _require_rows(what: str, array: np.ndarray, shape: tuple[int, ...]) -> None:
-    if array.shape[1:] != shape or not len(array):
-        wanted = ", ".join(map(str, shape))
-        raise JaxprivError(f"This run takes {what} of shape (n, {wanted}); got {array.shape}.")
+def _read(run: Run, name: str) -> bytes:
+    if (content := run.read_file(name)) is None:
+        raise JaxprivError(f"{run.folder} has lost its {name}.")
+    return content

@@ -16,7 +16,8 @@ from jaxpriv.data.images import Progress, list_images, read_batches
 from jaxpriv.data.joining import order_file, recorded_names
 from jaxpriv.data.numbers import is_number
 from jaxpriv.errors import JaxprivError
-from jaxpriv.pipeline.model import BATCH_SIZE, Model, encode_pixels, load_model
+from jaxpriv.models.batching import BATCH_SIZE
+from jaxpriv.pipeline.model import Model, load_model
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -52,12 +53,13 @@ def encode(
     paths = [Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]
     out = _output(out, ".npy", paths)
     model = load_model(run)
+    model.require_passed()
     are_features = len(paths) == 1 and paths[0].suffix.lower() in FEATURE_SUFFIXES
     if are_features != (model.preparation is None):
         kind = "images" if are_features else "features, so it takes one feature file"
         raise JaxprivError(f"{run} cannot encode {paths[0]}: it was trained on {kind}.")
     if are_features:
-        templates = model.protect(read_features(paths[0]))
+        templates = model.templates(read_features(paths[0]))
         encoded = Encoded(templates, recorded_names(paths[0], len(templates)), 0)
     else:
         encoded = _encode_images(model, paths, skip_bad, progress)
@@ -102,7 +104,7 @@ def _encode_images(
             if progress is not None:
                 progress("Encoding", len(files), len(images))
 
-    templates = model.protect(encode_pixels(model.config, model.weights["encoder"], pixels()))
+    templates = model.templates_of_images(pixels())
     # From the operating system, since the seed is no secret.
     order = secrets.SystemRandom().sample(range(len(files)), len(files))
     return Encoded(templates[order], [files[row] for row in order], len(images) - len(files))

@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
 from jaxpriv.audit import Audit
 from jaxpriv.config import Config, Schedule, preset
-from jaxpriv.data.columns import Column
 from jaxpriv.data.images import Progress
-from jaxpriv.data.splits import TRAIN
 from jaxpriv.errors import JaxprivError
-from jaxpriv.pipeline import assessment, pretrained
+from jaxpriv.models.batching import fit_scaler, in_batches, standardise
+from jaxpriv.pipeline import assessment, certified, pretrained
 from jaxpriv.pipeline.claiming import claim
 from jaxpriv.pipeline.examples import Examples
-from jaxpriv.pipeline.model import Model, encode_pixels, in_batches, standardise
+from jaxpriv.pipeline.model import Model, encode_pixels
+from jaxpriv.release.choice import check_can_certify
+from jaxpriv.release.study import Study
 from jaxpriv.runs.checkpoints import Checkpoints
 from jaxpriv.runs.folder import Run
 from jaxpriv.runs.places import staged
 from jaxpriv.training import hosts, loop
 from jaxpriv.training.devices import Devices, fit_batch
 from jaxpriv.training.scaling import BatchSize, Hardware, scale
-from jaxpriv.training.stages import Labels, defence_stage, encoder_stage
+from jaxpriv.training.stages import defence_stage, encoder_stage
 from jaxpriv.training.state import Columns
 
 
@@ -54,7 +54,7 @@ def train(
 
     Args:
         examples: From `load_images` or `load_features`. Features need no encoder.
-        config: By default, the quick preset with both defences.
+        config: By default, the quick preset with the certified defence.
         out: The run folder, local or ``gs://``; an unfinished run in it resumes. By default, a
             folder under ``runs/`` that is named after the data and the settings.
         batch_size: Replaces the stages' batch sizes, and scales their learning rates to match.
@@ -67,15 +67,17 @@ def train(
         progress: Called with a task's name, how much is done and the total.
 
     Raises:
-        JaxprivError: On bad input, a NaN loss, or a folder that holds another run.
+        JaxprivError: On bad input, a NaN loss, or a folder that holds another run. A code that
+            misses its budget is no error here: ``audit.code["failure"]`` says why it did.
     """
     with hosts.together(), contextlib.ExitStack() as held:
         devices = devices or hosts.all_devices()
-        labels = _labels(examples)
-        assessment.check_auditable(examples)
+        labels = examples.labels()
+        config = config or preset()
+        _check_labels(config, examples, labels.columns)
         rows = len(labels.rows)
         config_for = functools.partial(
-            _fit_config, config or preset(), examples, rows, batch_size, learning_rate, devices
+            _fit_config, config, examples, rows, batch_size, learning_rate, devices
         )
         run, config = held.enter_context(
             claim(out, examples.name, examples.describe(), config_for, devices)
@@ -98,15 +100,18 @@ def train(
             features = _encode(config, variables, examples.inputs, devices, progress)
             weights["encoder"] = variables
 
-        scaler = StandardScaler().fit(features[labels.rows])
-        weights["scaler"] = {"mean": scaler.mean_, "scale": scaler.scale_}
-        scaled = standardise(weights["scaler"], features)
+        scaler = weights["scaler"] = fit_scaler(features[labels.rows])
+        scaled = standardise(scaler, features)
         inputs = scaled if examples.preparation is None else examples.inputs
         params = fit(defence_stage(config, scaled, inputs, labels)).params
         weights["defence"] = {name: part for name, part in params.items() if name != "adversary"}
 
         trained = None
         if hosts.is_leader():
+            if config.defence.kind == "certified":
+                study = Study(scaled, scaler["scale"], *labels[:3], examples.groups, examples.split)
+                reader = weights["defence"]["classifier"]
+                certified.fit_once(run, config, study, reader, inputs, examples.private, progress)
             trained = _finish(run, weights, examples, features, report_images, progress)
         hosts.exchange()  # The others wait, since the runtime ends every host when one leaves.
     return trained
@@ -126,21 +131,22 @@ def _finish(
             checkpoints.save(0, weights)
     model = Model.of(run, weights)
     with staged(run.folder) as folder:
-        result = assessment.assess(model, examples, features, folder, report_images, progress)
+        code = certified.read_certificate(run)
+        result = assessment.assess(model, code, examples, features, folder, report_images, progress)
     return Trained(run.folder, model, result)
 
 
-def _labels(examples: Examples) -> Labels:
-    def codes(columns: dict[str, Column]) -> np.ndarray:
-        stacked = np.array([column.codes for column in columns.values()], np.int32)
-        return stacked.reshape(len(columns), len(examples.inputs)).T
-
-    def classes(columns: dict[str, Column]) -> tuple[int, ...]:
-        return tuple(len(column.classes) for column in columns.values())
-
-    columns = Columns(classes(examples.targets), classes(examples.private))
-    rows = np.flatnonzero(examples.split == TRAIN)
-    return Labels(codes(examples.targets), codes(examples.private), columns, rows)
+def _check_labels(config: Config, examples: Examples, columns: Columns) -> None:
+    """Raises before training what the later stages would raise after it."""
+    defence = config.defence
+    if (defence.hides_attribute or defence.kind == "certified") and not examples.private:
+        raise JaxprivError(
+            f"--defence {defence.kind} hides an attribute: name one with --private, "
+            "or pass --defence reconstruction."
+        )
+    if defence.kind == "certified":
+        check_can_certify(columns, examples.groups is not None, defence.max_leak)
+    assessment.check_auditable(config, examples)
 
 
 def _fit_config(
@@ -164,11 +170,6 @@ def _fit_config(
         return schedule.replace(learning_rate=learning_rate) if is_first else schedule
 
     encoder, defence = config.encoder, config.defence
-    if defence.hides_attribute and not examples.private:
-        raise JaxprivError(
-            f"--defence {defence.kind} hides an attribute: name one with --private, "
-            "or pass --defence reconstruction."
-        )
     defence = defence.replace(schedule=fitted("defence", defence.schedule))
     if not defence.schedule.steps(rows):
         raise JaxprivError("The defence needs at least one epoch.")

@@ -34,6 +34,7 @@ def render_report(
         percent=wording.percent,
         span=wording.span,
         combination=wording.combination,
+        contents=wording.contents,
         data_url=pictures.data_url,
     )
     verdict, sentence = wording.headline(figures)
@@ -44,5 +45,6 @@ def render_report(
         images_leak=wording.images_leak(figures),
         people_link=wording.people_link(figures),
         maps=pictures.draw_maps(points, point_labels),
+        plots=pictures.plot_trade_off(figures["code"]["trade_off"]) if figures["code"] else [],
         examples=examples,
     )

@@ -1,9 +1,9 @@
-"""The report's pictures: images as data URLs, and a t-SNE map as coordinates."""
+"""The report's pictures: images as data URLs, and a t-SNE map and plots as coordinates."""
 
 import base64
 import io
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -24,6 +24,37 @@ class Map(NamedTuple):
     name: str
     legend: list[Series]
     dots: list[tuple[float, float, str]]  # x and y from 0 to 100, and a colour.
+
+
+class Plot(NamedTuple):
+    """Places run from 0 to 100, rightwards and upwards. A tick is a place and its value."""
+
+    title: str
+    x_ticks: list[tuple[float, float]]
+    y_ticks: list[tuple[float, float]]
+    dots: list[tuple[float, float]]
+
+
+def plot_trade_off(points: Sequence[Mapping[str, Any]]) -> list[Plot]:
+    """What some ways of sharing keep, against their leak above chance, all in percent."""
+    x_ticks, xs = _axis([point["excess"] for point in points], including=0.0)
+    plots = []
+    for key, title in (("kept", "Variance of the features kept"), ("accuracy", "Target accuracy")):
+        y_ticks, ys = _axis([point[key] for point in points], including=points[0][key] - 0.02)
+        plots.append(Plot(title, x_ticks, y_ticks, list(zip(xs, ys, strict=True))))
+    return plots
+
+
+def _axis(shares: list[float], including: float) -> tuple[list[tuple[float, float]], list[float]]:
+    from matplotlib.ticker import MaxNLocator
+
+    values = 100 * np.array([including, *shares])
+    ticks = np.array(MaxNLocator(5, steps=[1, 2, 5]).tick_values(values.min(), values.max() + 0.1))
+
+    def places(some: np.ndarray) -> list[float]:
+        return np.interp(some, ticks[[0, -1]], [0, 100]).round(1).tolist()
+
+    return list(zip(places(ticks), ticks.round(6).tolist(), strict=True)), places(values[1:])
 
 
 def data_url(image: np.ndarray) -> str:

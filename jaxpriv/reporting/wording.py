@@ -22,6 +22,12 @@ def combination(targets: Mapping[str, str]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in targets.items()) or "all rows"
 
 
+def contents(bits: int) -> str:
+    """What a code's words hold."""
+    detail = f"{bits} bit{'s' * (bits > 1)} of detail"
+    return f"the predicted labels and {detail}" if bits else "only the predicted labels"
+
+
 def images_leak(figures: Mapping[str, Any]) -> bool:
     drawn = figures["reconstruction"]
     return drawn is not None and drawn["ssim_gain_interval"][0] > _SSIM_MARGIN
@@ -56,7 +62,13 @@ def headline(figures: Mapping[str, Any]) -> tuple[str, str]:
     ]
     sentence = "; ".join(clauses)
     verdict = "leak" if given_away else "too little data" if unclear else "no leak found"
-    return verdict, f"{sentence[0].upper()}{sentence[1:]}."
+    bounds = [
+        f"{percent(found['bound'])} for {name}"
+        for name, found in figures["private"].items()
+        if found["bound"] is not None
+    ]
+    certified = f" The leak is certified to be at most {_listed(bounds, 'and')}." if bounds else ""
+    return verdict, f"{sentence[0].upper()}{sentence[1:]}.{certified}"
 
 
 def _listed(names: list[str], joiner: str) -> str:

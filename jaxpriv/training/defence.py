@@ -1,4 +1,4 @@
-"""The second stage: an obfuscator and a classifier learn on frozen features."""
+"""The second stage: a classifier, and any obfuscator before it, learn on frozen features."""
 
 import functools
 from collections.abc import Sequence
@@ -33,8 +33,8 @@ _DEPENDENCE = {
 
 
 def obfuscate(settings: DefenceConfig, params: Any, features: Float[Array, "n d"]) -> Any:
-    """Standardised features to templates. With no defence they are the same."""
-    if settings.kind == "none":
+    """Standardised features to templates. With no obfuscator they are the same."""
+    if not settings.obfuscates:
         return features
     return Obfuscator(settings.template_size).apply({"params": params["obfuscator"]}, features)
 
@@ -42,6 +42,18 @@ def obfuscate(settings: DefenceConfig, params: Any, features: Float[Array, "n d"
 def classifier(settings: DefenceConfig, classes: tuple[int, ...]) -> Classifier:
     """As in the paper, three layers beside an adversary and two otherwise."""
     return Classifier(classes, layers=3 if settings.hides_attribute else 2)
+
+
+def best_classes(
+    settings: DefenceConfig, classes: tuple[int, ...], params: Any, templates: Float[Array, "n d"]
+) -> Int[Array, "n targets"]:
+    logits: Any = classifier(settings, classes).apply({"params": params["classifier"]}, templates)
+    return jnp.stack([jnp.argmax(each, axis=1) for each in logits], axis=1)
+
+
+def read_classes(settings: DefenceConfig, columns: Columns) -> tuple[int, ...]:
+    """The classifier's columns. A code must know the secrets too, to offset what they do."""
+    return columns.targets + (columns.private if settings.kind == "certified" else ())
 
 
 def _adversary(settings: DefenceConfig, columns: Columns) -> Adversary:
@@ -69,11 +81,12 @@ def init(
 ) -> State:
     """Random weights for batches like this one."""
     settings, keys, params = config.defence, jax.random.split(key, 4), {}
-    if settings.kind != "none":
+    if settings.obfuscates:
         obfuscator = Obfuscator(settings.template_size)
         params["obfuscator"] = obfuscator.init(keys[0], batch["features"])["params"]
     templates = obfuscate(settings, params, batch["features"])
-    params["classifier"] = classifier(settings, columns.targets).init(keys[1], templates)["params"]
+    model = classifier(settings, read_classes(settings, columns))
+    params["classifier"] = model.init(keys[1], templates)["params"]
     if settings.hides_attribute:
         adversary = _adversary(settings, columns)
         params["adversary"] = adversary.init(keys[2], templates, batch["targets"])["params"]
@@ -85,8 +98,8 @@ def make_step(
 ) -> Step:
     """Builds the pure step of any defence.
 
-    A batch has ``features`` and ``targets``; to hide the input, ``inputs`` (uint8 images, or the
-    user's features); to hide attributes, ``private`` and their ``blind_losses``.
+    A batch has ``features``, ``targets`` and ``private``; to hide the input, ``inputs`` (uint8
+    images, or the user's features); for an adversary, the ``blind_losses``.
     """
     settings = config.defence
 
@@ -95,9 +108,10 @@ def make_step(
         return global_mean(jnp.stack([loss.mean() for loss in per_row]), axis_name)
 
     def target_loss(params: Any, templates: Array, batch: Batch) -> Float[Array, ""]:
-        model = classifier(settings, columns.targets)
+        model = classifier(settings, read_classes(settings, columns))
         logits: Any = model.apply({"params": params["classifier"]}, templates)
-        return cross_entropies(logits, batch["targets"]).mean()
+        codes = jnp.hstack([batch["targets"], batch["private"]])[:, : len(logits)]
+        return cross_entropies(logits, codes).mean()
 
     def adversary_losses(params: Any, templates: Array, batch: Batch) -> Float[Array, " k"]:
         model = _adversary(settings, columns)

@@ -1,0 +1,59 @@
+"""Applies a compiled model to any number of rows."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.preprocessing import StandardScaler
+
+from jaxpriv.errors import JaxprivError
+
+BATCH_SIZE = 128
+
+
+def in_batches(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
+
+
+def map_batches(function: Callable, batches: Iterable[np.ndarray]) -> np.ndarray:
+    """Applies a compiled function while the next batch is read.
+
+    Short batches are padded, so one program serves every row whatever its neighbours.
+    """
+    results: list[np.ndarray] = []
+    running: Any = None
+    for batch in batches:
+        padding = [(0, BATCH_SIZE - len(batch))] + [(0, 0)] * (batch.ndim - 1)
+        launched = function(np.pad(batch, padding)), len(batch)
+        if running is not None:
+            results.append(np.asarray(running[0])[: running[1]])
+        running = launched
+    return np.concatenate([*results, np.asarray(running[0])[: running[1]]])
+
+
+def fit_scaler(features: np.ndarray) -> dict[str, np.ndarray]:
+    scaler = StandardScaler().fit(features)
+    return {"mean": scaler.mean_, "scale": scaler.scale_}
+
+
+def standardise(scaler: dict[str, np.ndarray], features: np.ndarray) -> np.ndarray:
+    scaled = np.empty(features.shape, np.float32)
+    with np.errstate(over="ignore"):
+        for rows, out in zip(in_batches(features), in_batches(scaled), strict=True):
+            out[:] = (rows - scaler["mean"]) / scaler["scale"]
+    return scaled
+
+
+def finite_templates(release: Callable, scaled: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """``release(scaled, draws)`` of all the rows, none of which may overflow."""
+    places = in_batches(np.arange(len(scaled)))
+    templates = map_batches(lambda rows: release(scaled[rows], draws[rows]), places)
+    if len(faulty := np.flatnonzero(~np.isfinite(templates).all(axis=1))):
+        raise JaxprivError(f"Row {faulty[0]} is NaN, or too far from the training rows.")
+    return templates
+
+
+def require_rows(what: str, array: np.ndarray, shape: tuple[int, ...]) -> None:
+    if array.shape[1:] != shape or not len(array):
+        wanted = ", ".join(map(str, shape))
+        raise JaxprivError(f"This run takes {what} of shape (n, {wanted}); got {array.shape}.")

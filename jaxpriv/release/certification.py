@@ -1,0 +1,104 @@
+"""The chosen code's one meeting with the test people."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxpriv.data.splits import TEST, VALIDATION
+from jaxpriv.release.choice import BUDGET, Choice
+from jaxpriv.release.coder import Coder
+from jaxpriv.release.study import Study
+from jaxpriv.stats.certificate import certify, people_needed, sample_of
+from jaxpriv.stats.look_up import leak_of_several
+
+_ROWS_OF_ONE_PERSON = 5
+_USEFUL_EXCESS = 0.1  # The bound that people are counted for, where the user sets no limit.
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The certificate of one private column, or of several together.
+
+    Attributes:
+        untested_share: The part of the bound that is cells counted as fully leaked.
+        people_needed: Roughly, for a bound of ``aim`` on a code that leaks nothing.
+        leak_of_five: Measured from five rows of each person. No bound covers that.
+    """
+
+    chance: float
+    bound: float | None
+    people: int
+    untested_share: float
+    aim: float
+    people_needed: int | None
+    leak_of_five: float | None
+
+
+def certify_code(study: Study, coder: Coder, max_leak: float | None, seed: int) -> list[Bound]:
+    """A bound for each of `Study.secrets`, or none if people are not known.
+
+    It rests on the words' chances, and so does not depend on the key.
+    """
+    if study.groups is None:
+        return []
+    rng = np.random.default_rng([seed, 4])
+    test, validation = study.rows(TEST), study.enough_rows(VALIDATION, seed)
+    chances = coder.all_chances(study.features[np.append(test, validation)])
+    tested, piloting = np.split(chances, [len(test)])
+    bounds = []
+    for cells, pilot_cells in zip(study.secrets(test), study.secrets(validation), strict=True):
+        pilot = sample_of(piloting, pilot_cells, rng)
+        found = certify(sample_of(tested, cells, rng), pilot)
+        chance = 1 / cells.classes
+        aim = chance + _USEFUL_EXCESS if max_leak is None else max_leak
+        needed = people_needed(pilot, aim)
+        of_five = leak_of_several(tested, cells, _ROWS_OF_ONE_PERSON, rng)
+        bounds.append(
+            Bound(chance, found.bound, found.people, found.untested_share, aim, needed, of_five)
+        )
+    return bounds
+
+
+def name_secrets(columns: list[str]) -> list[str]:
+    """What to call each of `Study.secrets`."""
+    return columns + [f"{' and '.join(columns)} together"] * (len(columns) > 1)
+
+
+def failure(choice: Choice, bounds: Mapping[str, Bound], max_leak: float | None) -> str | None:
+    """Why the code missed its budget, if it did."""
+    if max_leak is None:
+        return (
+            None
+            if not choice.misses_budget
+            else (
+                f"No code keeps the leak within {BUDGET:g} of chance. On the validation people, "
+                f"the best is {choice.chosen.excess:.3f} above it."
+            )
+        )
+    reasons = [
+        f"The certificate of {name} is {b.bound:.1%}, where chance is {b.chance:.1%}. {_needed(b)}"
+        if b.bound is not None
+        else shortage(name, b)
+        for name, b in bounds.items()
+        if b.bound is None or b.bound > max_leak
+    ]
+    return (
+        f"--max-leak {max_leak:g} is not shown to be met. {' '.join(reasons)}" if reasons else None
+    )
+
+
+def shortage(name: str, bound: Bound) -> str:
+    """Why there is no bound."""
+    return f"{bound.people:,} test people give no certificate of {name}. {_needed(bound)}"
+
+
+def _needed(bound: Bound) -> str:
+    if bound.aim <= bound.chance:
+        return "No certificate can be as low as chance."
+    if bound.people_needed is None:
+        return "Too many combinations of the targets lack people of some private class."
+    return (
+        f"A bound of {bound.aim:.1%} needs about {bound.people_needed:,} test people, if the code "
+        f"leaks nothing; there are {bound.people:,}."
+    )

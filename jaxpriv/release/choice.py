@@ -1,0 +1,111 @@
+"""Fits codes from the poorest to the richest, and picks one. No test row is looked at."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpriv.data.splits import TRAIN, VALIDATION
+from jaxpriv.errors import JaxprivError
+from jaxpriv.release.code import MOST_WORDS, Code
+from jaxpriv.release.details import fit_details
+from jaxpriv.release.labelling import fit_labellings
+from jaxpriv.release.reader import Reader
+from jaxpriv.release.scoring import Candidate, Seen, score
+from jaxpriv.release.study import Study
+from jaxpriv.stats.look_up import draw_words, leak_by_luck
+from jaxpriv.training.state import Columns
+
+BUDGET = 0.02  # How far above chance the leak may be, where the user sets no limit.
+
+# The labels are balanced on the people who score them, so most of their leak is yet to show.
+_LABELS_SHARE = 0.25
+# Bits may take the certificate this far above chance, or BUDGET above that of the labels.
+_WIDEST_CERTIFICATE = 0.08
+_MARGIN = 0.5  # Of a certificate's slack, for what new people add to a forecast.
+_NEGLIGIBLE_ACCURACY = 0.002
+_MOST_BITS = 6
+_MOST_COUNTS = 2**24  # Combinations × private classes × words.
+
+
+class Choice(NamedTuple):
+    """The first that was ``tried`` is the best predictions as they are.
+
+    Attributes:
+        misses_budget: The chosen code exceeds `BUDGET` by more than luck explains.
+    """
+
+    chosen: Candidate
+    tried: list[Candidate]
+    misses_budget: bool
+
+
+def check_can_certify(columns: Columns, people_known: bool, max_leak: float | None) -> None:
+    """Refuses a limit that nothing could show to be met, and more labels than a code can count."""
+    if max_leak is not None and not people_known:
+        raise JaxprivError(
+            "--max-leak needs a certificate, which counts people. Say who they are with --group, "
+            "or pass --one-row-per-person."
+        )
+    words, secrets = math.prod(columns.targets), math.prod(columns.private)
+    if words > MOST_WORDS or words**2 * secrets > _MOST_COUNTS:
+        raise JaxprivError(
+            f"The targets have {words:,} combinations and the private columns {secrets:,}. A "
+            f"certified code takes up to {MOST_WORDS:,} of the first, and {_MOST_COUNTS:,} for "
+            "their square times the second. Name fewer columns, or pass --defence both."
+        )
+
+
+def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int) -> Choice:
+    """The richest code that is expected to meet the budget, or else the nearest to it.
+
+    The targets' accuracy comes first, and bits of detail take what budget is left.
+    """
+    rng = np.random.default_rng([seed, 2])
+    training, validation = (
+        Seen.read(study, reader, study.enough_rows(part, seed)) for part in (TRAIN, VALIDATION)
+    )
+    rows, cells = validation.rows, study.secrets(validation.rows)[-1]
+    luck = leak_by_luck(study.secrets(training.rows)[-1], rng)
+
+    def overshoot(each: Candidate) -> float:
+        if max_leak is not None:
+            return max(f.bound + _MARGIN * f.slack for f in each.forecasts) - max_leak
+        if not each.code.bits:
+            return each.excess - _LABELS_SHARE * BUDGET
+        # Tables from few people miss a small leak over many words, so a code also gets no more
+        # bits than the training people can balance.
+        leak = max(each.excess, luck * math.sqrt(each.code.bits)) - BUDGET
+        widths = (
+            now.bound - max(now.chance + _WIDEST_CERTIFICATE, was.bound + BUDGET)
+            for now, was in zip(each.forecasts, labels.forecasts, strict=True)
+        )
+        return max([leak, *widths])
+
+    no_bits = np.zeros((study.features.shape[1], 0), np.float32), np.zeros((0, 1), np.float32)
+    codes = [
+        Code(each, *no_bits)
+        for each in fit_labellings(validation.logits, study.targets[rows], cells)
+    ]
+    plain = [score(study, code, rows, validation.chances(code), seed) for code in codes]
+    fitting = [each for each in plain if overshoot(each) <= 0] or [min(plain, key=overshoot)]
+    enough = max(each.accuracy for each in fitting) - _NEGLIGIBLE_ACCURACY
+    labels = [each for each in fitting if each.accuracy >= enough][-1]  # The strictest of equals.
+
+    richest = _add_bits(labels.code, study, training, rng)
+    chances, detailed = validation.chances(richest), []
+    for code in map(richest.first_bits, range(1, richest.bits + 1)):
+        merged = chances.reshape(len(rows), code.words, -1).sum(axis=2)
+        detailed.append(score(study, code, rows, merged, seed))
+    chosen = [labels, *(each for each in detailed if overshoot(each) <= 0)][-1]
+    misses = max_leak is None and chosen.excess > BUDGET + 2 * leak_by_luck(cells, rng)
+    return Choice(chosen, plain + detailed, misses)
+
+
+def _add_bits(code: Code, study: Study, training: Seen, rng: np.random.Generator) -> Code:
+    cells = study.secrets(training.rows)[-1]
+    most_words = min(MOST_WORDS, _MOST_COUNTS // (code.words * cells.classes))
+    bits = min(_MOST_BITS, (most_words // code.words).bit_length() - 1)
+    words = draw_words(training.chances(code), rng.random(len(training.rows)))
+    found = fit_details(training.features, study.spreads, words, code.words, cells, bits, rng)
+    return Code(code.labelling, *found)

@@ -1,0 +1,95 @@
+"""The finite code: from features to the chance of each word, and from words to templates.
+
+A word is one class of every target, then some bits of detail. Its number counts through the
+classes of the first target most slowly, and through the last bit fastest.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+MOST_WORDS = 1024
+_SUREST_LOG_ODDS = 8.0
+
+
+class Code(NamedTuple):
+    """What is learnt, as arrays.
+
+    Attributes:
+        labelling: For each target, how the reader's opinion shifts its classes: (context, 1 + k).
+        projection: Standardised features to the values that the bits are cut from: (d, bits).
+        offsets: Bit j's offset after each word of j bits, in row j: (bits, words).
+    """
+
+    labelling: list[Array]
+    projection: Array
+    offsets: Array
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        return tuple(weights.shape[1] - 1 for weights in self.labelling)
+
+    @property
+    def bits(self) -> int:
+        return self.projection.shape[1]
+
+    @property
+    def words(self) -> int:
+        return math.prod(self.classes) << self.bits
+
+    def first_bits(self, bits: int) -> "Code":
+        return self._replace(projection=self.projection[:, :bits], offsets=self.offsets[:bits])
+
+
+def context(logits: Sequence[Float[Array, "n _"]], target: int) -> Float[Array, "n context"]:
+    """A constant, and what the reader believes of every column but one target."""
+    others = [jax.nn.softmax(each) for i, each in enumerate(logits) if i != target]
+    centred = [belief - 1 / belief.shape[1] for belief in others]
+    return jnp.concatenate([jnp.ones((logits[0].shape[0], 1)), *centred], axis=1)
+
+
+def label_chances(
+    weights: Float[Array, "context k+1"], known: Float[Array, "n context"], logits: Array
+) -> Float[Array, "n k"]:
+    """One target's released class. The context moves its thresholds and how sharp they are."""
+    evidence = jnp.maximum(logits - logits.max(axis=1, keepdims=True), -_SUREST_LOG_ODDS)
+    mixed = known @ weights
+    return jax.nn.softmax(jnp.exp(mixed[:, :1]) * (evidence + mixed[:, 1:]))
+
+
+def chances(
+    code: Code, features: Float[Array, "n d"], logits: Sequence[Float[Array, "n _"]]
+) -> Float[Array, "n words"]:
+    """The chance of each word. ``logits`` are the reader's, of the targets and then the secrets."""
+
+    def extend(words: Array, endings: Array) -> Array:
+        return (words[:, :, None] * endings).reshape(words.shape[0], -1)
+
+    words = jnp.ones((features.shape[0], 1))
+    for target, weights in enumerate(code.labelling):
+        labels = label_chances(weights, context(logits, target), logits[target])
+        words = extend(words, labels[:, None])
+    values = features @ code.projection
+    for bit in range(code.bits):
+        log_odds = values[:, bit, None] + code.offsets[bit, : words.shape[1]]
+        words = extend(words, jax.nn.sigmoid(jnp.stack([-log_odds, log_odds], axis=2)))
+    return words
+
+
+def codebook(code: Code) -> np.ndarray:
+    """Each word's template: every target's class as one-hot columns, then the bits as ±1."""
+    digits = np.unravel_index(np.arange(code.words), (*code.classes, *[2] * code.bits))
+    labels = [np.eye(count)[digit] for count, digit in zip(code.classes, digits, strict=False)]
+    bits = [2 * digit[:, None] - 1 for digit in digits[len(labels) :]]
+    return np.hstack([*labels, *bits], dtype=np.float32)
+
+
+def read_labels(classes: Sequence[int], templates: Float[Array, "n d"]) -> Array:
+    """The class of every target in each template: (n, targets)."""
+    *labels, _ = jnp.split(templates, np.cumsum(classes), axis=1)
+    return jnp.stack([jnp.argmax(each, axis=1) for each in labels], axis=1)

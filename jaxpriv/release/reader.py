@@ -1,0 +1,45 @@
+"""The classifier whose beliefs about the targets and the secrets a code is drawn from."""
+
+import collections
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxpriv.config import DefenceConfig
+from jaxpriv.models.batching import in_batches, map_batches
+from jaxpriv.training.defence import classifier
+from jaxpriv.training.devices import run_steps
+from jaxpriv.training.stages import Stage
+
+
+class Reader(NamedTuple):
+    """What a certified run's second stage trains. ``classes`` count the targets', then the rest."""
+
+    params: Any
+    classes: tuple[int, ...]
+
+    def logits(self, features: Float[Array, "n d"]) -> list[Array]:
+        model = classifier(DefenceConfig("certified"), self.classes)
+        return model.apply({"params": self.params}, features)  # type: ignore[return-value]
+
+    def read(self, features: np.ndarray) -> list[np.ndarray]:
+        """`logits` of any number of rows."""
+        joined = map_batches(
+            lambda rows: _joined(self.params, self.classes, rows), in_batches(features)
+        )
+        return np.split(joined, np.cumsum(self.classes[:-1]), axis=1)
+
+
+@jax.jit(static_argnums=1)
+def _joined(params: Any, classes: tuple[int, ...], features: Array) -> Array:
+    return jnp.concatenate(Reader(params, classes).logits(features), axis=1)
+
+
+def train_alone(stage: Stage) -> Any:
+    """The weights at the end of a short stage, from one device and with no run folder."""
+    steps = run_steps(stage, stage.init(), jax.local_devices()[:1])
+    _, state, _ = collections.deque(steps, maxlen=1).pop()
+    return jax.device_get(state.params)

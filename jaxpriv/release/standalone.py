@@ -1,0 +1,78 @@
+"""Runs one part of a jaxpriv export, with JAX, NumPy and flatbuffers alone.
+
+    python part.py INPUTS.npy OUTPUT [KEY]
+
+The client turns inputs into templates (OUTPUT.npy), and the server templates into labels
+(OUTPUT.json). part.json gives the shape of an input. From Python, call `load`.
+"""
+
+import hmac
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+KEY_BYTES = 32
+_ROWS_PER_CALL = 256
+
+
+def keyed_draws(key: bytes, inputs: np.ndarray, *, pixels: bool = False) -> np.ndarray:
+    """A uniform number for each row, which only the row and the key decide."""
+    if len(key) < KEY_BYTES:
+        raise ValueError(f"The key must be at least {KEY_BYTES} random bytes; got {len(key)}.")
+
+    def draw(row: np.ndarray) -> int:
+        # One form for equal values: little-endian float32, and 0.0 for -0.0.
+        plain = row if pixels else row.astype("<f4") + np.float32(0)
+        return int.from_bytes(hmac.digest(key, plain.tobytes(), "sha256")[:3], "big")
+
+    return np.array([draw(row) for row in inputs], np.float32) / 2**24
+
+
+def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callable:
+    """The part in a folder, as a function of an array with any number of rows.
+
+    The client's returns templates, in the order of its inputs. The server's returns each target's
+    labels. A certified client needs a ``key``: make it once with ``secrets.token_bytes(32)``, and
+    keep it secret.
+    """
+    part = json.loads(Path(folder, "part.json").read_text("utf-8"))
+    call = jax.jit(jax.export.deserialize(bytearray(Path(folder, "part.bin").read_bytes())).call)
+    shape, dtype = tuple(part["input"]["shape"]), np.dtype(part["input"]["dtype"])
+
+    def run(inputs: Any) -> Any:
+        inputs = np.asarray(inputs)
+        if inputs.shape[1:] != shape or not len(inputs):
+            raise ValueError(f"Expected one or more rows of shape {shape}; got {inputs.shape}.")
+        if (dtype == np.uint8 and inputs.dtype != dtype) or not np.isfinite(inputs).all():
+            raise ValueError(f"Expected finite values of type {dtype}; got {inputs.dtype}.")
+        results = []
+        for start in range(0, len(inputs), _ROWS_PER_CALL):
+            rows = inputs[start : start + _ROWS_PER_CALL].astype(dtype)
+            draws = [keyed_draws(key, rows, pixels=dtype == np.uint8)] if part["needs_key"] else []
+            results.append(call(rows, *draws))
+        result = np.concatenate(results)
+        if not np.isfinite(result).all():
+            raise ValueError("A row is too far from the training rows.")
+        if "targets" not in part:
+            return result
+        columns = zip(part["targets"], result.T, strict=True)
+        return {name: [classes[code] for code in codes] for (name, classes), codes in columns}
+
+    return run
+
+
+def main(inputs: str, output: str, key: str | None = None) -> None:
+    result = load(key=Path(key).read_bytes() if key else b"")(np.load(inputs))
+    if isinstance(result, dict):
+        Path(output).write_text(json.dumps(result), "utf-8")
+    else:
+        np.save(output, result)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if len(sys.argv) in (3, 4) else sys.exit(__doc__)
