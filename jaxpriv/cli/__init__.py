@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from jaxpriv.cli import audit, bench, prepare, sharing, train
+from jaxpriv.cli import audit, bench, prepare, sharing, svm, train
 from jaxpriv.errors import JaxprivError, LimitNotMetError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     sharing.classify,
     sharing.export,
     audit.audit,
+    svm.svm,
     prepare.prepare,
     bench.bench,
 ):

@@ -1,4 +1,4 @@
-"""Fills the report's template."""
+"""Fills the reports' templates."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,25 @@ import jinja2
 import numpy as np
 
 from jaxpriv.reporting import pictures, wording
+
+
+def fill_template(name: str, **values: Any) -> str:
+    """One of the templates, with every value escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        percent=wording.percent,
+        span=wording.span,
+        combination=wording.combination,
+        contents=wording.contents,
+        data_url=pictures.data_url,
+    )
+    return environment.get_template(name).render(values)
 
 
 def render_report(
@@ -23,23 +42,10 @@ def render_report(
         point_labels: Those rows' labels, by column.
         examples: Originals, reconstructions and floors, (3, count, h, w, c), or None for no images.
     """
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        percent=wording.percent,
-        span=wording.span,
-        combination=wording.combination,
-        contents=wording.contents,
-        data_url=pictures.data_url,
-    )
     verdict, sentence = wording.headline(figures)
-    return environment.get_template("report.html").render(
-        figures,
+    return fill_template(
+        "report.html",
+        **figures,
         verdict=verdict,
         sentence=sentence,
         images_leak=wording.images_leak(figures),
