@@ -36,6 +36,7 @@ def start_jax() -> None:
 
     process.keep_compilations(cache_folder() / "compiled")
     process.keep_scratch_memory()
+    process.mute_background_failures()
 
 
 @contextlib.contextmanager

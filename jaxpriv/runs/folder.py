@@ -13,9 +13,10 @@ from jaxpriv.runs.places import in_bucket, locate, reaching, remove, write_whole
 
 FORMAT = 1
 METRICS, TENSORBOARD, PROFILE = "metrics.jsonl", "tensorboard", "profile"
+CODE, CERTIFICATE, KEY = "code.npz", "certificate.json", "secret.key"
 _RECORD, _CHECKPOINTS = "run.json", "checkpoints"
 _OF_TRAINING = (_CHECKPOINTS, PROFILE, TENSORBOARD, METRICS, _RECORD)
-_WRITTEN = (*_OF_TRAINING, "audit.json", "report.html")
+_WRITTEN = (*_OF_TRAINING, CODE, CERTIFICATE, KEY, "audit.json", "report.html")
 
 Record = Mapping[str, Any]
 

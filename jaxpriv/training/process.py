@@ -1,8 +1,11 @@
-"""Settings of the whole process that make training faster. Commands apply them; imports do not."""
+"""Settings of the whole process that suit training. Commands apply them; imports do not."""
 
 import ctypes
+import logging
 import platform
+import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -14,6 +17,18 @@ def keep_compilations(folder: Path) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def mute_background_failures() -> None:
+    """Drops the tracebacks that Orbax's threads print for a save whose error is raised anyway."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    usual = sys.unraisablehook
+
+    def unless_of_a_write_given_up(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
+
+    sys.unraisablehook = unless_of_a_write_given_up
 
 
 def keep_scratch_memory() -> None:

@@ -63,3 +63,16 @@ def test_a_damaged_checkpoint_is_named(saved):
         pytest.raises(JaxprivError, match="cannot be read"),
     ):
         checkpoints.restore()
+
+
+def test_a_secret_file_is_its_owners_alone(saved):
+    run = open_run(saved)
+    assert run.read_file("key") is None
+    run.write_file("key", b"\0\1", secret=True)
+    assert run.read_file("key") == b"\0\1" and (saved / "key").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("place", ["s3://bucket/run", "gs://bucket", "https://example.org/run"])
+def test_other_addresses_are_refused(place):
+    with pytest.raises(JaxprivError, match="gs://BUCKET/FOLDER"):
+        open_run(place)

@@ -1,0 +1,56 @@
+"""Which folder a command resumes, and with which settings."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxpriv.config import preset
+from jaxpriv.errors import JaxprivError
+from jaxpriv.pipeline.claiming import claim
+from jaxpriv.runs.checkpoints import Checkpoints
+from jaxpriv.training.scaling import scale
+
+DATA = {"rows": 10**6, "preparation": {"size": 8}}
+CONFIG = preset(defence="both")
+
+
+def start(out, devices, config=CONFIG, data=DATA):
+    """The folder and the encoder's batch size, with the CPU's devices taken for accelerators."""
+
+    def config_for(hardware):
+        if hardware is None:
+            return config
+        pod = hardware._replace(accelerators=True)
+        schedule = scale("encoder", config.encoder.schedule, "auto", 10**6, pod)
+        return config.replace(encoder=config.encoder.replace(schedule=schedule))
+
+    with claim(out, "data", data, config_for, jax.devices()[:devices]) as (run, settled):
+        if not run.has_checkpoint():
+            with Checkpoints(run.checkpoints("encoder")) as checkpoints:
+                checkpoints.save(1, {"w": np.zeros(1)})
+    return run.folder, settled.encoder.schedule.batch_size
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_keeps_its_folder_and_batch_on_other_devices():
+    folder, size = start(None, 4)
+    assert size == 512 and start(None, 2) == start(folder, 8) == (folder, 512)
+    assert start(None, 4, CONFIG.replace(seed=1))[0] != folder
+    with pytest.raises(JaxprivError, match="began with a batch of 512 rows, which 3 devices"):
+        start(folder, 3)
+
+
+def test_a_run_of_an_earlier_version_resumes_unless_a_new_setting_is_used():
+    folder, _ = start("runs/data-0123abcd", 1)
+    record = json.loads((folder / "run.json").read_text())
+    del record["hardware"], record["config"]["backend"]
+    (folder / "run.json").write_text(json.dumps(record))
+    assert start(None, 4, data=DATA | {"new": 1}) == (folder, 64)
+    with pytest.raises(JaxprivError, match="backend was 'auto' and is now 'xla'"):
+        start(folder, 1, CONFIG.replace(backend="xla"))
