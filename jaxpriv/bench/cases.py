@@ -58,10 +58,12 @@ class Case:
         other = self.d if self.image_shape is None else np.prod(self.image_shape)
         return float(self.n**2 * (3 * self.d + (0 if self.loss in CONTRASTIVE else int(other))))
 
-    def value_and_grad(self, backend: str) -> jax.stages.Wrapped:
+    def value_and_grad(self, backend: str, axis_name: str | None = None) -> jax.stages.Wrapped:
         """The jitted work, on one of the losses' back ends or on `"dense"`."""
         if backend == "dense":
             loss = getattr(dense, self.loss)
         else:
-            loss = functools.partial(getattr(losses, self.loss), backend=backend)
+            loss = functools.partial(
+                getattr(losses, self.loss), backend=backend, axis_name=axis_name
+            )
         return jax.jit(jax.value_and_grad(lambda *inputs: loss(*inputs), self.differentiated))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpriv.bench.cases import Case
 from jaxpriv.bench.timing import product_rate, time_calls
+from jaxpriv.training import hosts
 
 VALUE_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
@@ -53,7 +54,7 @@ class LossCheck:
 
 
 def has_fused_kernel() -> bool:
-    device = jax.devices()[0]
+    device = jax.local_devices()[0]
     is_hopper = getattr(device, "compute_capability", None) == "9.0"
     return device.platform == "tpu" or (is_hopper and jax.__version_info__ >= (0, 11, 2))
 
@@ -80,6 +81,32 @@ def time_loss(case: Case, backend: str, seconds: float = 0.5) -> LossSpeed:
     median, spread = time_calls(lambda: compiled(*inputs), seconds=seconds)
     share = case.flops / product_rate(case.dtype) / median
     return LossSpeed(*names, compile_seconds, median, spread, case.n**2 / median, share, peak)
+
+
+def time_split_loss(case: Case, devices: hosts.Devices, seconds: float = 0.5) -> LossSpeed:
+    """Times `case` with its rows split over the devices, which may be those of several hosts."""
+    whole = 2 * len(devices)  # Each device needs both views of its images.
+    case = dataclasses.replace(case, n=case.n + -case.n % whole)
+    own = hosts.own(devices)
+    on_own = jax.NamedSharding(jax.sharding.Mesh(np.array(own), (hosts.AXIS,)), jax.P(hosts.AXIS))
+    parts = [
+        jax.device_put(a[hosts.share(len(a), devices)].reshape(len(own), -1, *a.shape[1:]), on_own)
+        for a in case.inputs()
+    ]
+    split = jax.pmap(case.value_and_grad("auto", hosts.AXIS), hosts.AXIS, devices=devices)
+
+    def call() -> Any:
+        # CPU devices share threads, so a later call could starve an earlier one's collective.
+        return jax.block_until_ready(split(*parts)) if own[0].platform == "cpu" else split(*parts)
+
+    hosts.agree(True, devices)
+    start = time.perf_counter()
+    with hosts.compiling_alike(devices):
+        jax.block_until_ready(call())
+    first = time.perf_counter() - start
+    median, spread = time_calls(call, seconds=seconds, across_hosts=len(own) < len(devices))
+    names = (case.loss, case.n, case.d, case.dtype, "auto")
+    return LossSpeed(*names, first, median, spread, case.n**2 / median)
 
 
 def check_loss(case: Case, backend: str) -> LossCheck:

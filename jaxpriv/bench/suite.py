@@ -14,19 +14,27 @@ from jaxpriv.bench.losses import (
     check_loss,
     has_fused_kernel,
     time_loss,
+    time_split_loss,
 )
 from jaxpriv.bench.steps import StepSpeed, time_training
 from jaxpriv.bench.timing import product_rate
 from jaxpriv.config import preset
 from jaxpriv.errors import JaxprivError
 from jaxpriv.kernels.tile import WIDEST_FUSED_ROW
+from jaxpriv.training import hosts
 
 CHECKED_ROWS = 1500  # Several tiles of any back end, the last one ragged.
 
 
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
-    """Everything measured. `product_rates` are a large matrix product's flops per second."""
+    """Everything measured.
+
+    Attributes:
+        product_rates: A large matrix product's flops per second, on one device.
+        losses: On one device.
+        split_losses: With the rows split over all the devices, if there are several.
+    """
 
     device: str
     jax_version: str
@@ -34,6 +42,9 @@ class Benchmark:
     checks: list[LossCheck]
     losses: list[LossSpeed]
     steps: list[StepSpeed]
+    hosts: int
+    devices: int
+    split_losses: list[LossSpeed]
 
     def speedup(self, speed: LossSpeed, over: str) -> float | None:
         """How many times as fast `speed` is as another back end on the same work."""
@@ -55,6 +66,8 @@ def benchmark(
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Benchmark:
     """Times the losses on each back end that this hardware has, and the train steps.
+
+    Several hosts must all call it. The leader alone measures what takes one device.
 
     Args:
         losses: Names from `jaxpriv.losses`. By default, all.
@@ -84,9 +97,27 @@ def benchmark(
             report(task, len(results), len(work))
         return results
 
-    checks = over_cases("Checking", check_loss, [CHECKED_ROWS], backends) if check else []
-    speeds = over_cases("Timing the losses", time_loss, sizes, ("dense", *backends))
-    step_speeds = list(time_training(preset("quick" if on_cpu else "paper"))) if steps else []
-    rates = {dtype: product_rate(dtype) for dtype in dtypes}
-    device = jax.local_devices()[0].device_kind
-    return Benchmark(device, jax.__version__, rates, checks, speeds, step_speeds)
+    checks, speeds, rates, split_speeds = [], [], {}, []
+    devices = hosts.all_devices()
+    if hosts.is_leader():
+        checks = over_cases("Checking", check_loss, [CHECKED_ROWS], backends) if check else []
+        speeds = over_cases("Timing the losses", time_loss, sizes, ("dense", *backends))
+        rates = {dtype: product_rate(dtype) for dtype in dtypes}
+    if len(devices) > 1:
+        split_speeds = over_cases(
+            "Timing the split losses", lambda case, _: time_split_loss(case, devices), sizes, [""]
+        )
+    step_speeds = (
+        list(time_training(preset("quick" if on_cpu else "paper", "both"))) if steps else []
+    )
+    return Benchmark(
+        jax.local_devices()[0].device_kind,
+        jax.__version__,
+        rates,
+        checks,
+        speeds,
+        step_speeds,
+        jax.process_count(),
+        len(devices),
+        split_speeds,
+    )

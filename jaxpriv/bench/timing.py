@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpriv.kernels.tile import contract
+from jaxpriv.training import hosts
 
 
 class Timing(NamedTuple):
@@ -23,11 +24,14 @@ def time_calls(
     call: Callable[[], Any],
     wait: Callable[[Any], Any] = jax.block_until_ready,
     seconds: float = 0.5,
+    *,
+    across_hosts: bool = False,
 ) -> Timing:
     """Times `call` for about `seconds`, and at least three times, after one call to warm up.
 
     Quick calls are queued several to a sample, as a training loop would queue them, so that the
-    round trip to an accelerator is not what is measured.
+    round trip to an accelerator is not what is measured. With `across_hosts`, a sample is the
+    slowest host's, so that all of them make the same number of calls.
     """
 
     def sample(calls: int) -> float:
@@ -35,14 +39,14 @@ def time_calls(
         for _ in range(calls):
             result = call()
         wait(result)
-        return (time.perf_counter() - start) / calls
+        taken = (time.perf_counter() - start) / calls
+        return max(hosts.exchange(taken)) if across_hosts else taken
 
     sample(1)
     first = sample(1)
     calls = max(1, min(100, int(seconds / 20 / first)))
     samples = [first] if calls == 1 else []
-    deadline = time.perf_counter() + seconds
-    while len(samples) < 3 or time.perf_counter() < deadline:
+    while len(samples) < 3 or calls * sum(samples) < seconds:
         samples.append(sample(calls))
     low, median, high = np.percentile(samples, [25, 50, 75])
     return Timing(float(median), float(high - low))

@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from jaxpriv.cli.progress import progress_bars
+from jaxpriv.cli.startup import Coordinator, HostId, Hosts, among_hosts
 from jaxpriv.errors import JaxprivError
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ def bench(
     check: Annotated[
         bool, Option("--check", help="Compare each back end with float64. Exit 1 if one is wrong.")
     ] = False,
+    coordinator: Coordinator = None,
+    hosts: Hosts = None,
+    host_id: HostId = None,
 ) -> None:
     """Time the losses' value and gradient, beside the dense formulas, and the train steps."""
     for path in (json_file, plot):
@@ -34,20 +38,24 @@ def bench(
             raise JaxprivError(f"{path} is not a file in an existing folder.")
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise JaxprivError(f"--plot must end in .png, .svg or .pdf; got {plot}.")
-    from jaxpriv.bench.suite import benchmark
-    from jaxpriv.training.process import keep_scratch_memory
+    with among_hosts(coordinator, hosts, host_id):
+        from jaxpriv.bench.suite import benchmark
+        from jaxpriv.training.hosts import is_leader
+        from jaxpriv.training.process import keep_scratch_memory
 
-    keep_scratch_memory()  # As training does. A compilation cache would hide the compile times.
-    with progress_bars() as progress:
-        result = benchmark(
-            loss or (),
-            size or (),
-            dtype or (),
-            width=width,
-            check=check,
-            steps=steps,
-            progress=progress,
-        )
+        keep_scratch_memory()  # As training does. A compilation cache would hide the compile times.
+        with progress_bars(shown=is_leader()) as progress:
+            result = benchmark(
+                loss or (),
+                size or (),
+                dtype or (),
+                width=width,
+                check=check,
+                steps=steps,
+                progress=progress,
+            )
+    if not is_leader():
+        return
     _print(result)
     if json_file is not None:
         json_file.write_text(json.dumps(dataclasses.asdict(result), indent=2))
@@ -75,6 +83,14 @@ def _print(result: "Benchmark") -> None:
     )
     for reason in dict.fromkeys(f"{s.backend}: {s.skipped}" for s in result.losses if s.skipped):
         typer.echo(f"Not run with {reason}")
+    _table(
+        f"loss on {result.devices} devices of {result.hosts} host(s)|rows|dtype|ms|spread|pairs/s",
+        (
+            f"{s.loss}|{s.n}|{s.dtype}|{_number(s.median_seconds, '.3f', 1e3)}|"
+            f"{_number(s.spread_seconds, '.3f', 1e3)}|{_number(s.pairs_per_second, '.2e')}"
+            for s in result.split_losses
+        ),
+    )
     _table(
         "step|batch|first call s|ms|spread|rows/s",
         (

@@ -3,7 +3,6 @@
 The devices may be those of several hosts, each of which then makes the same calls.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -62,10 +61,7 @@ def run_steps(
     own, (host, host_count) = hosts.own(devices), hosts.place_among(devices)
     if resident is None:
         resident = batches.nbytes <= resident_limit(own[0])
-    if host_count > 1:  # This also connects the devices before the hosts' compilers drift apart.
-        resident = bool(
-            np.asarray(hosts.gather(np.full(len(own), resident, np.int32), devices)).all()
-        )
+    resident = hosts.agree(resident, devices)
     step = stage.make_step(AXIS if len(devices) > 1 else None)
     state = _replicate(state, own)
     if not resident:
@@ -124,24 +120,8 @@ def _compile(function: Callable, devices: Devices) -> Callable:
         parts = jax.tree.map(lambda a: a.reshape(own, len(a) // own, *a.shape[1:]), rows)
         # CPU devices share threads, so a later step could starve an earlier one's collective.
         state = jax.block_until_ready(state) if on_cpu else state
-        with _never_cached() if on_cpu and own < len(devices) else contextlib.nullcontext():
+        with hosts.compiling_alike(devices):
             return mapped(state, shared, parts)
 
     own, on_cpu = len(hosts.own(devices)), devices[0].platform == "cpu"
     return call
-
-
-@contextlib.contextmanager
-def _never_cached() -> Iterator[None]:
-    """Keeps what is compiled out of JAX's persistent cache.
-
-    Only the first host finds a program there. A CPU program that was loaded orders its collectives
-    otherwise than one just compiled, and between hosts they are matched by order alone.
-    """
-    setting = "jax_persistent_cache_min_compile_time_secs"
-    usual = jax.config.values[setting]
-    jax.config.update(setting, math.inf)
-    try:
-        yield
-    finally:
-        jax.config.update(setting, usual)

@@ -7,6 +7,7 @@ collectives have time limits and cannot be interrupted.
 import contextlib
 import itertools
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -98,6 +99,25 @@ def together() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def compiling_alike(devices: Devices) -> Iterator[None]:
+    """Keeps programs that span CPU hosts out of JAX's persistent cache.
+
+    Only the first host would find them there. A CPU program that was loaded orders its collectives
+    otherwise than one just compiled, and between hosts they are matched by order alone.
+    """
+    if devices[0].platform != "cpu" or place_among(devices)[1] == 1:
+        yield
+        return
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    usual = jax.config.values[setting]
+    jax.config.update(setting, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, usual)
+
+
 def share(rows: int, devices: Devices) -> np.ndarray:
     """This host's part of so many rows, for `gather`. The last row is repeated to fill it."""
     host, hosts = place_among(devices)
@@ -114,7 +134,18 @@ def gather(part: np.ndarray, devices: Devices) -> jax.Array:
         out_axes=None,
         devices=devices,
     )
-    return jax.block_until_ready(joined(part.reshape(len(own(devices)), -1, *part.shape[1:])))
+    count = len(own(devices))
+    return jax.block_until_ready(joined(part.reshape(count, len(part) // count, *part.shape[1:])))
+
+
+def agree(wish: bool, devices: Devices) -> bool:
+    """Whether the hosts of all these devices wish it.
+
+    This also connects the devices, which the first step could not if one host compiled it late.
+    """
+    if place_among(devices)[1] == 1:
+        return wish
+    return bool(np.asarray(gather(np.full(len(own(devices)), wish, np.int32), devices)).all())
 
 
 def map_rows(
