@@ -1,0 +1,70 @@
+"""A run at gs://, through the real clients and a stand-in for the service."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.pods import bucket
+from tests.pods.processes import Host, start_pod
+from tests.pods.runs import ON_FEATURES
+
+pytest.importorskip("gcsfs")
+COMMAND = f"{ON_FEATURES} --epochs 6 --out gs://{bucket.NAME}/a/run"
+
+
+def hang_after_two_saves():
+    import time
+
+    from jaxpriv.runs.checkpoints import Checkpoints
+
+    bucket.anonymous()
+    save = Checkpoints.save
+    Checkpoints.save = lambda self, step, tree: (
+        save(self, step, tree) if step <= 10 else time.sleep(3600)
+    )
+
+
+@pytest.fixture
+def storage():
+    with bucket.serve() as served:
+        yield served
+
+
+def test_a_run_in_a_bucket_is_locked_resumed_and_used(home, storage, tmp_path):
+    objects, environment = storage
+    options = {"environment": environment, "prepare": bucket.anonymous}
+    first = Host(COMMAND, home, environment=environment, prepare=hang_after_two_saves)
+    first.wait_for(lambda: "a/run/checkpoints/defence/10/commit_success.txt" in objects)
+    second = Host(COMMAND, home, **options)
+    assert second.status() == 2 and "Another run is using" in second.output, second.output
+    first.process.kill()
+    objects["a/run/checkpoints/defence/15/default/_METADATA"] = (1, b"of a save cut short")
+
+    leader, other = start_pod([COMMAND] * 2, home, **options)
+    leader.succeed()
+    other.succeed()
+    assert "defence: 5/" not in leader.output and "defence: 30/30" in leader.output
+    assert "Report: gs://runs/a/run/report.html" in leader.output
+    names = {name.removeprefix("a/run/").split("/")[0] for name in objects if name[-1] != "/"}
+    assert names >= {"run.json", "tensorboard", "audit.json", "report.html"}
+    assert not [name for name in names if name.startswith(".")]
+    assert {name.split("/")[4] for name in objects if "checkpoints/defence/" in name} <= {"30", ""}
+    lines = objects["a/run/metrics.jsonl"][1].splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [5, 10, 15, 20, 25, 30]
+
+    Host(f"encode gs://runs/a/run features.npy --out {tmp_path}/t.npy", home, **options).succeed()
+    assert len(np.load(tmp_path / "t.npy")) == 111
+    assert not (home / "gs:").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--out gs://gone/run", "gs://gone/run"), ("--out gs://runs/run --learning-rate 1e30", "NaN")],
+)
+def test_an_early_failure_gets_one_message_and_leaves_nothing(home, storage, options, cause):
+    objects, environment = storage
+    host = Host(f"{ON_FEATURES} {options}", home, environment=environment, prepare=bucket.anonymous)
+    assert host.status() == 2, host.output
+    assert cause in host.output and "Traceback" not in host.output
+    assert not objects
