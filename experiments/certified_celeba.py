@@ -9,12 +9,15 @@ other gives the certificate, and is attacked by the whole audit. Figures are mea
 
 import argparse
 import dataclasses
+import io
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from jaxpriv import pipeline
@@ -31,6 +34,8 @@ from jaxpriv.release.code import Code, read_labels
 from jaxpriv.release.coder import Coder
 from jaxpriv.release.reader import Reader, train_alone
 from jaxpriv.release.study import Study
+from jaxpriv.stats.look_up import leak_of_several
+from jaxpriv.stats.splits import first_rows
 from jaxpriv.training import defence
 from jaxpriv.training.stages import Labels, defence_stage
 
@@ -51,14 +56,18 @@ class Task:
 
     def features(self, kind: PaperDefence) -> tuple[np.ndarray, np.ndarray]:
         """Standardised features, and their spreads, from the encoder that goes with a defence."""
-        config = preset("quick", kind)
-        name = "-".join([*self.examples.targets, config.encoder.loss])
-        if not (file := self.work / f"{name}.npy").exists():
-            model = pipeline.train(self.examples, config, self.work / name).model
-            batches = in_batches(self.examples.inputs)
-            np.save(file, encode_pixels(model.config, model.weights["encoder"], batches))
+        if not (file := self.run(kind).with_suffix(".npy")).exists():
+            pipeline.train(self.examples, preset("quick", kind), self.run(kind))
+            np.save(file, self.encode(kind, self.examples.inputs))
         scaler = fit_scaler((features := np.load(file))[self.labels.rows])
         return standardise(scaler, features), scaler["scale"]
+
+    def run(self, kind: PaperDefence) -> Path:
+        return self.work / "-".join([*self.examples.targets, preset("quick", kind).encoder.loss])
+
+    def encode(self, kind: PaperDefence, images: np.ndarray) -> np.ndarray:
+        model = pipeline.load_model(self.run(kind))
+        return encode_pixels(model.config, model.weights["encoder"], in_batches(images))
 
     def second_stage(self, config: Config, features: np.ndarray) -> dict:
         return train_alone(defence_stage(config, features, self.examples.inputs, self.labels))
@@ -79,6 +88,7 @@ class Task:
             held_out = np.random.default_rng(seed).permutation(np.unique(people[split != TRAIN]))
             half = np.where(np.isin(people, held_out[::2]), VALIDATION, TEST)
             halved = np.where(split == TRAIN, TRAIN, half)
+            print(f"Split {seed + 1} of {SPLITS}", file=sys.stderr)
             yield seed, Study(features, spreads, *self.labels[:3], people, halved), reader
 
 
@@ -113,6 +123,28 @@ def gain(study: Study, guesses: np.ndarray, truth: np.ndarray) -> float:
 def certificate(study: Study, reader: Reader, code: Code, seed: int) -> dict[str, float]:
     (found,) = certify_code(study, Coder(reader, code), None, seed)
     return {"bound": found.bound, "five photos": found.leak_of_five, "bits": code.bits / 100}
+
+
+def copies(task: Task, study: Study, coder: Coder, seed: int) -> dict[str, float]:
+    """The leak from five JPEG copies of one photo, and from its words' exact chances."""
+
+    def saved_again(row: int, quality: int) -> np.ndarray:
+        Image.fromarray(task.examples.inputs[row]).save(
+            file := io.BytesIO(), "JPEG", quality=quality
+        )
+        return np.asarray(Image.open(file))
+
+    test, qualities = study.rows(TEST), (99, 95, 90, 85, 80)
+    rows = test[first_rows(study.people(test))]
+    images = np.array([saved_again(row, quality) for row in rows for quality in qualities])
+    scaler = pipeline.load_model(task.run("none")).weights["scaler"]
+    chances = coder.all_chances(standardise(scaler, task.encode("none", images)))
+    (cells,) = study.secrets(rows.repeat(len(qualities)))
+    exact = np.log(coder.all_chances(study.features) + 1e-4)  # What endless copies would show.
+    return {
+        "five copies": leak_of_several(chances, cells, len(qualities), np.random.default_rng(seed)),
+        "endless copies": attack(study, exact).private["secret"].leak,
+    }
 
 
 def show(rows: dict[str, list[dict[str, float]]]) -> None:
@@ -156,6 +188,8 @@ def keep_male(data: Path, work: Path) -> None:
                 row |= {"SSIM": drawn.ssim, "floor": drawn.ssim_floor}
             if name in codes:
                 row |= certificate(study, reader, codes[name], seed)
+            if name == "Certified":
+                row |= copies(task, study, Coder(reader, codes[name]), seed)
             rows[name].append(row)
     show(rows)
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxpriv.config import Config
 from jaxpriv.data.images import Progress
-from jaxpriv.pipeline.model import CERTIFICATE, CODE, KEY
 from jaxpriv.release.certification import certify_code, failure, name_secrets, shortage
 from jaxpriv.release.choice import Choice, choose_code
 from jaxpriv.release.coder import Coder
@@ -19,7 +18,7 @@ from jaxpriv.release.rivals import RIVALS, score_rival
 from jaxpriv.release.standalone import KEY_BYTES
 from jaxpriv.release.study import Study
 from jaxpriv.reporting.wording import contents
-from jaxpriv.runs.folder import Run
+from jaxpriv.runs.folder import CERTIFICATE, CODE, KEY, Run
 from jaxpriv.stats.certificate import CONFIDENCE
 from jaxpriv.training.defence import read_classes
 

@@ -26,10 +26,8 @@ from jaxpriv.release import code as codes
 from jaxpriv.release.coder import Coder
 from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import Run, open_run
+from jaxpriv.runs.folder import CERTIFICATE, CODE, KEY, Run, open_run
 from jaxpriv.training import defence
-
-CODE, CERTIFICATE, KEY = "code.npz", "certificate.json", "secret.key"
 
 
 def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jaxpriv.data.splits import TRAIN, VALIDATION
 from jaxpriv.errors import JaxprivError
@@ -18,12 +19,10 @@ from jaxpriv.training.state import Columns
 
 BUDGET = 0.02  # How far above chance the leak may be, where the user sets no limit.
 
-# The labels are balanced on the people who score them, so most of their leak is yet to show.
-_LABELS_SHARE = 0.25
+# In accuracy. The labels are balanced on the people who score them, so new people will show more.
+_PRICE_OF_LEAK = 0.5
 # Bits may take the certificate this far above chance, or BUDGET above that of the labels.
-_WIDEST_CERTIFICATE = 0.08
-_MARGIN = 0.5  # Of a certificate's slack, for what new people add to a forecast.
-_NEGLIGIBLE_ACCURACY = 0.002
+_WIDEST_CERTIFICATE = 0.09
 _MOST_BITS = 6
 _MOST_COUNTS = 2**24  # Combinations × private classes × words.
 
@@ -56,6 +55,7 @@ def check_can_certify(columns: Columns, people_known: bool, max_leak: float | No
         )
 
 
+@threadpool_limits.wrap(1, "blas")  # Its products are too small to share.
 def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int) -> Choice:
     """The richest code that is expected to meet the budget, or else the nearest to it.
 
@@ -70,12 +70,12 @@ def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int)
 
     def overshoot(each: Candidate) -> float:
         if max_leak is not None:
-            return max(f.bound + _MARGIN * f.slack for f in each.forecasts) - max_leak
-        if not each.code.bits:
-            return each.excess - _LABELS_SHARE * BUDGET
+            return max(forecast.bound for forecast in each.forecasts) - max_leak
         # Tables from few people miss a small leak over many words, so a code also gets no more
         # bits than the training people can balance.
         leak = max(each.excess, luck * math.sqrt(each.code.bits)) - BUDGET
+        if not each.code.bits:
+            return leak
         widths = (
             now.bound - max(now.chance + _WIDEST_CERTIFICATE, was.bound + BUDGET)
             for now, was in zip(each.forecasts, labels.forecasts, strict=True)
@@ -88,9 +88,11 @@ def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int)
         for each in fit_labellings(validation.logits, study.targets[rows], cells)
     ]
     plain = [score(study, code, rows, validation.chances(code), seed) for code in codes]
-    fitting = [each for each in plain if overshoot(each) <= 0] or [min(plain, key=overshoot)]
-    enough = max(each.accuracy for each in fitting) - _NEGLIGIBLE_ACCURACY
-    labels = [each for each in fitting if each.accuracy >= enough][-1]  # The strictest of equals.
+    nearest = min(map(overshoot, plain))
+    # Where no code meets the budget, being a shade nearer is not worth any loss of accuracy.
+    tolerated = nearest + BUDGET / 4 if nearest > 0 else 0
+    fitting = [each for each in plain if overshoot(each) <= tolerated]
+    labels = max(fitting, key=lambda each: each.accuracy - _PRICE_OF_LEAK * each.excess)
 
     richest = _add_bits(labels.code, study, training, rng)
     chances, detailed = validation.chances(richest), []

@@ -17,7 +17,10 @@ _COMPONENTS = 32
 _STARTS, _START_ROUNDS = 32, 12
 _STEPS, _RATE = 60, 0.05
 _SHARPNESS = 8.0  # Log-odds per standard deviation from the threshold.
-_STRICTNESS = 300.0  # A bit whose χ² is the inverse of this is worth nothing.
+_ATTEMPTS, _LEAST_WORTH = 4, 0.5
+# What a unit of χ² costs, as a share of a bit's worth. Gaps that sampling could have made cost
+# less, or the bit would be bent to fit them; were they free, it would drift towards the secret.
+_PRICE_OF_ANY, _PRICE_BEYOND_CHANCE = 30.0, 200.0
 _SCALE_RANGE = 3.0
 
 
@@ -41,12 +44,19 @@ def fit_details(
     values = features @ basis
     projection = np.zeros((features.shape[1], bits), np.float32)
     offsets = np.zeros((bits, label_words << max(bits - 1, 0)), np.float32)
+    allowed = np.eye(values.shape[1], dtype=np.float32)
     for bit in range(bits):
         centres = _means(values, words, label_words << bit)
         rest = values - centres[words]
         rest /= (size := np.sqrt(np.mean(np.sum(rest**2, axis=1))) + 1e-12)
-        start = _clearest_split(rest, rng)
-        direction, shift = map(np.asarray, _refine(rest, start, make_strata(cells, words)))
+        strata = make_strata(cells, words)
+        for _ in range(_ATTEMPTS):
+            start = _clearest_split(rest @ allowed, rng)
+            direction, shift, worth = map(np.asarray, _refine(rest, start, strata))
+            if worth >= _LEAST_WORTH:
+                break
+            # No small turn makes this direction safe, so later searches start elsewhere.
+            allowed -= np.outer(start, start)
         projection[:, bit] = basis @ direction / size
         offsets[bit, : len(centres)] = shift - centres @ direction / size
         words = 2 * words + (rng.logistic(size=len(words)) < rest @ direction + shift)
@@ -92,8 +102,11 @@ def _clearest_split(rest: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 @jax.jit
 def _refine(
     rest: Float[Array, "n m"], start: Float[Array, " m"], strata: Strata
-) -> tuple[Array, Array]:
-    """Turns, shifts and softens a threshold until what it tells outweighs what it leaks."""
+) -> tuple[Array, Array, Array]:
+    """Turns, shifts and softens a threshold until what it tells outweighs what it leaks.
+
+    Returns its direction, its shift, and its worth, which is 1 if the start leaked nothing.
+    """
 
     def unpack(params: Any) -> tuple[Array, Array]:
         direction, shift, softness = params
@@ -104,14 +117,15 @@ def _refine(
         direction, shift = unpack(params)
         bit = jax.nn.sigmoid(rest @ direction + shift)
         told = jnp.sum((bit @ rest / len(bit)) ** 2) / (bit.mean() * (1 - bit.mean()) + 1e-6)
-        shown, by_chance = chi_squared(bit[:, None], strata)
-        return told, jax.nn.relu(shown - by_chance)
+        shown, by_chance = chi_squared(jnp.stack([bit, 1 - bit], axis=1), strata)
+        return told, shown - by_chance
 
     first = start, jnp.zeros(()), jnp.full((), 1e-3)
     most = told_and_leaked(first)[0] + 1e-12
 
     def loss(params: Any) -> Array:
         told, leaked = told_and_leaked(params)
-        return _STRICTNESS * leaked - told / most
+        return _PRICE_OF_ANY * leaked + _PRICE_BEYOND_CHANCE * jax.nn.relu(leaked) - told / most
 
-    return unpack(minimise(loss, first, _STEPS, _RATE))
+    best = minimise(loss, first, _STEPS, _RATE)
+    return *unpack(best), -loss(best)

@@ -13,7 +13,7 @@ from jaxpriv.stats.leak import Cells
 
 # What a unit of χ² costs in accuracy. At 0 the labels are the best predictions.
 STRICTNESS = (0.0, 0.3, 1.0, 2.0, 4.0, 8.0, 30.0)
-_STEPS, _RATE = 120, 0.1
+_STEPS, _RATE = 80, 0.1
 _FIRST_SHARPNESS = 2.0
 _PRIOR_ROWS = 2.0
 
@@ -39,7 +39,7 @@ def _fit_target(
 ) -> Float[Array, "strictness context k+1"]:
     start = jnp.zeros((known.shape[1], 1 + logits.shape[1])).at[0, 0].set(jnp.log(_FIRST_SHARPNESS))
 
-    def fit(strictness: Array) -> Array:
+    def tighten(looser: Array, strictness: Array) -> tuple[Array, Array]:
         def loss(weights: Array) -> Array:
             released = label_chances(weights, known, logits)
             accuracy = jnp.take_along_axis(released, truth[:, None], axis=1).mean()
@@ -49,6 +49,7 @@ def _fit_target(
             leaked = jax.nn.relu(shown - jax.lax.stop_gradient(by_chance))
             return strictness * leaked - accuracy + prior
 
-        return minimise(loss, start, _STEPS, _RATE)
+        weights = minimise(loss, looser, _STEPS, _RATE)
+        return weights, weights
 
-    return jax.lax.map(fit, jnp.array(STRICTNESS))
+    return jax.lax.scan(tighten, start, jnp.array(STRICTNESS))[1]

@@ -17,6 +17,8 @@ from jaxpriv.release.study import Study
 from jaxpriv.stats.certificate import certify, sample_of
 from jaxpriv.stats.look_up import draw_words, look_up_leak
 
+_MARGIN = 0.5  # Of the slack, for what people who did not shape or pick the code will add.
+
 _chances = jax.jit(chances)
 
 
@@ -40,11 +42,10 @@ class Seen(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """What a certificate is expected to be, and how much of that is its slack."""
+    """A cautious guess at a certificate."""
 
     chance: float
     bound: float
-    slack: float
 
 
 class Candidate(NamedTuple):
@@ -76,8 +77,8 @@ def score(study: Study, code: Code, rows: np.ndarray, chances: np.ndarray, seed:
         # More test people narrow only the slack, since this sample's luck may be a real leak.
         scale = math.sqrt(rehearsal.people / (study.people(study.rows(TEST)).max() + 1))
         shown = (rehearsal.bound or 1.0) - rehearsal.slack - chance
-        slack = rehearsal.slack * scale
-        forecasts.append(Forecast(chance, chance + shown * max(scale, 1) + slack, slack))
+        slack = rehearsal.slack * scale * (1 + _MARGIN)
+        forecasts.append(Forecast(chance, chance + shown * max(scale, 1) + slack))
     return Candidate(
         code,
         float(np.take_along_axis(chances @ book, right_columns, axis=1).mean()),

@@ -30,7 +30,8 @@ def keyed_draws(key: bytes, inputs: np.ndarray, *, pixels: bool = False) -> np.n
         plain = row if pixels else row.astype("<f4") + np.float32(0)
         return int.from_bytes(hmac.digest(key, plain.tobytes(), "sha256")[:3], "big")
 
-    return np.array([draw(row) for row in inputs], np.float32) / 2**24
+    with np.errstate(over="ignore"):
+        return np.array([draw(row) for row in inputs], np.float32) / 2**24
 
 
 def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callable:

@@ -79,6 +79,8 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         split = np.full(len(features), TRAIN, np.int8)
         everyone = np.arange(len(features)) if people is None else people
         split = draw_parts(split, everyone, [TEST, VALIDATION], self.random_state)
+        if not (split == TRAIN).any():
+            raise JaxprivError("There are too few people to train, validate and test on.")
         labels = Labels(
             *(np.column_stack([each.codes for each in some.values()]) for some in (kept, hidden)),
             Columns(*(tuple(len(c.classes) for c in some.values()) for some in (kept, hidden))),

@@ -16,10 +16,11 @@ from jaxpriv.errors import JaxprivError
 from jaxpriv.models import resnet
 from jaxpriv.pipeline import pretrained
 from jaxpriv.pipeline.model import encode_pixels
+from jaxpriv.release import standalone
 from jaxpriv.training.loop import Stopped
 from jaxpriv.training.synthetic import synthetic_stage
 
-QUICK = preset()
+QUICK = preset(defence="both")
 CONFIG = QUICK.replace(
     encoder=QUICK.encoder.replace(schedule=Schedule(8, 16, "muon", 0.01, 0.1)),
     defence=QUICK.defence.replace(schedule=Schedule(10, 16, "adamw", 0.01, 0.0)),
@@ -129,3 +130,34 @@ def test_an_encoder_starts_from_another_run(trained):
     got = {"params": state.params["encoder"], "batch_stats": state.batch_stats}
     jax.tree.map(np.testing.assert_array_equal, got, trained.model.weights["encoder"])
     assert pretrained.architecture_of(str(trained.folder)) == "small"
+
+
+@pytest.fixture(scope="module")
+def certified(home, trained):
+    encoder = CONFIG.encoder.replace(
+        init=str(trained.folder), schedule=CONFIG.encoder.schedule.replace(epochs=0)
+    )
+    defence = preset().defence.replace(schedule=CONFIG.defence.schedule, rivals=False)
+    config = CONFIG.replace(encoder=encoder, defence=defence)
+    return pipeline.train(load(home), config, home / "certified", devices=jax.devices()[:1])
+
+
+def test_a_code_is_audited_on_test_rows_alone(certified):
+    assert certified.audit.data["rows"] == 10
+
+
+@pytest.mark.parametrize("run", ["trained", "certified"])
+def test_an_export_and_a_file_give_the_models_templates(home, request, run, tmp_path):
+    folder, model, _ = request.getfixturevalue(run)
+    pipeline.export(folder, tmp_path)
+    client = standalone.load(tmp_path / "client", model.key)
+    examples = np.asarray(load(home).inputs)
+    templates = model.templates(examples)
+    for count in (1, 37):
+        np.testing.assert_allclose(client(examples[:count]), templates[:count], atol=1e-4)
+    alone = pipeline.encode(folder, home / "images/0.png", tmp_path / "t.npy")
+    np.testing.assert_array_equal(alone.templates[0], templates[0])
+    labels = standalone.load(tmp_path / "server")(templates)
+    assert labels["colour"] == model.predict(templates)["colour"].tolist()
+    with pytest.raises(ValueError, match="uint8"):
+        client(examples / 255)

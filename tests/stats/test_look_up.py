@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxpriv.stats.leak import Cells
+from jaxpriv.stats.look_up import draw_words, leak_by_luck, leak_of_several, look_up_leak
+
+
+def noisy_secret(people, rows_each, right):
+    """A word that is the secret with the chance ``right``, and its opposite in combination 1."""
+    rng = np.random.default_rng(0)
+    person = np.repeat(np.arange(people), rows_each)
+    secret, combination = (rng.random(people) < 0.2)[person], rng.integers(2, size=len(person))
+    chances = np.where(np.eye(2)[secret ^ combination], right, 1 - right)
+    return chances, Cells(secret.astype(int), combination, person, 2), rng
+
+
+def test_a_table_reads_each_combination_its_own_way():
+    assert look_up_leak(*noisy_secret(500, 1, 0.7)) == pytest.approx(0.7)
+
+
+def test_a_table_gains_nothing_from_words_that_only_name_the_person():
+    _, cells, rng = noisy_secret(300, 4, 0.5)
+    assert look_up_leak(np.eye(300)[cells.person], cells, rng) == pytest.approx(0.5)
+
+
+def test_five_rows_leak_as_a_majority_of_five_does():
+    chances, cells, rng = noisy_secret(2000, 6, 0.7)
+    majority = stats.binom.sf(2, 5, 0.7)
+    assert leak_of_several(chances, cells, 5, rng) == pytest.approx(majority, abs=0.015)
+    assert leak_of_several(chances, cells, 7, rng) is None
+
+
+def test_luck_is_what_a_fair_coin_seems_to_leak():
+    _, cells, rng = noisy_secret(1000, 1, 0.5)
+    heads = rng.integers(2, size=(500, 1000))
+    means = [heads[:, cells.cell == cell].mean(axis=1) for cell in range(4)]
+    seeming = np.mean([np.abs(means[0] - means[1]), np.abs(means[2] - means[3])]) / 2
+    assert leak_by_luck(cells, rng) == pytest.approx(seeming, rel=0.15)
+
+
+def test_even_draws_fall_on_words_by_their_chances():
+    chances = np.tile([0, 0.25, 0, 0.75, 0], (100, 1))
+    words = draw_words(chances, np.arange(100) / 100)
+    assert np.bincount(words, minlength=5).tolist() == [0, 25, 0, 75, 0]
