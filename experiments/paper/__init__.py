@@ -1,0 +1,1 @@
+"""The tables and figures of the template-sharing paper, measured anew. See docs/paper.md."""
