@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxpriv.errors import JaxprivError
@@ -25,57 +24,48 @@ def export(run: str | Path, out: str | Path) -> None:
     Neither holds the run's key or a training row, and the server none of the client's weights.
     """
     out = Path(out)
-    check_out_folder(out)
+    for name in ("client", "server"):
+        check_out_folder(out / name)
     model = load_model(run)
     model.require_passed()
-    has_images, has_code = model.preparation is not None, model.coder is not None
-    parts = {
-        "client": _part(
-            _client(model), model.input_shape, np.uint8 if has_images else np.float32, has_code
-        ),
-        "server": _part(
-            model.best_classes,
-            (model.template_size,),
-            np.float32,
-            False,
-            targets=list(model.targets.items()),
-        ),
+    files = {
+        out / name / file: content
+        for name, part in (("client", _client(model)), ("server", _server(model)))
+        for file, content in part.items()
     }
-    for name, files in parts.items():
-        check_out_folder(out / name)
-        for file, content in files.items():
-            if (
-                (path := out / name / file).exists()
-                and file == "part.bin"
-                and path.read_bytes() != content
-            ):
-                raise JaxprivError(f"{path.parent} holds another export. Choose another --out.")
-    for name, files in parts.items():
-        (out / name).mkdir(parents=True, exist_ok=True)
-        for file, content in files.items():
-            write_whole(out / name / file, content)
+    for path, content in files.items():
+        if path.exists() and path.read_bytes() != content:
+            raise JaxprivError(f"{path} is of another export. Remove it, or choose another --out.")
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content)
 
 
-def _client(model: Model) -> Callable:
+def _client(model: Model) -> dict[str, bytes]:
     mean, scale = (model.weights["scaler"][name] for name in ("mean", "scale"))
-    # The mean in two parts, since float32 alone would lose a small spread around a large one.
-    coarse = mean.astype(np.float32)
-    fine, scale = (mean - coarse).astype(np.float32), scale.astype(np.float32)
 
     def client(inputs: jax.Array, draws: Any = None) -> jax.Array:
         if model.preparation is not None:
-            inputs = pixel_features(model.config, model.weights["encoder"], inputs)
-        return model.release((jax.lax.optimization_barrier(inputs - coarse) - fine) / scale, draws)
+            features = pixel_features(model.config, model.weights["encoder"], inputs)
+            inputs = features - mean.astype(np.float32)
+        return model.release(inputs / scale.astype(np.float32), draws)
 
-    return client
+    kind = (
+        {"dtype": "uint8"} if model.preparation else {"dtype": "float32", "centre": mean.tolist()}
+    )
+    return _part(client, input={"shape": model.input_shape, **kind}, needs_key=bool(model.coder))
 
 
-def _part(
-    function: Callable, shape: tuple[int, ...], dtype: Any, needs_key: bool, **facts: Any
-) -> dict[str, bytes]:
+def _server(model: Model) -> dict[str, bytes]:
+    templates = {"shape": [model.template_size], "dtype": "float32"}
+    targets = list(model.targets.items())
+    return _part(model.best_classes, input=templates, needs_key=False, targets=targets)
+
+
+def _part(function: Callable, **facts: Any) -> dict[str, bytes]:
     (rows,) = jax.export.symbolic_shape("rows")
-    arguments = [jax.ShapeDtypeStruct((rows, *shape), dtype)]
-    arguments += [jax.ShapeDtypeStruct((rows,), jnp.float32)] * needs_key
+    arguments = [jax.ShapeDtypeStruct((rows, *facts["input"]["shape"]), facts["input"]["dtype"])]
+    arguments += [jax.ShapeDtypeStruct((rows,), np.float32)] * facts["needs_key"]
     # Tracebacks would put this machine's paths into the file.
     limit = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -83,14 +73,9 @@ def _part(
         exported = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*arguments)
     finally:
         jax.config.update("jax_traceback_in_locations_limit", limit)
-    part = {
-        "format": FORMAT,
-        "jax": jax.__version__,
-        "input": {"shape": shape, "dtype": np.dtype(dtype).name},
-        "needs_key": needs_key,
-    }
+    description = {"format": FORMAT, "jax": jax.__version__, **facts}
     return {
         "part.bin": bytes(exported.serialize()),
-        "part.json": (json.dumps(part | facts, indent=2) + "\n").encode(),
+        "part.json": (json.dumps(description, indent=2) + "\n").encode(),
         "part.py": Path(standalone.__file__).read_bytes(),
     }

@@ -18,6 +18,7 @@ from jaxpriv.data.numbers import is_number
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import BATCH_SIZE
 from jaxpriv.pipeline.model import Model, load_model
+from jaxpriv.runs.folder import check_out_folder
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -112,6 +113,7 @@ def _encode_images(
 
 def _output(out: str | Path, suffix: str, inputs: Sequence[Path]) -> Path:
     out = Path(out)
+    check_out_folder(out.parent)
     if out.is_dir() or out.suffix != suffix:
         raise JaxprivError(f"--out must name a {suffix} file; got {out}.")
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):

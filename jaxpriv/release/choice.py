@@ -23,6 +23,7 @@ BUDGET = 0.02  # How far above chance the leak may be, where the user sets no li
 _PRICE_OF_LEAK = 0.5
 # Bits may take the certificate this far above chance, or BUDGET above that of the labels.
 _WIDEST_CERTIFICATE = 0.09
+_MOST_COINCIDENCE = 1e-5
 _MOST_BITS = 6
 _MOST_COUNTS = 2**24  # Combinations × private classes × words.
 
@@ -87,6 +88,10 @@ def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int)
         Code(each, *no_bits)
         for each in fit_labellings(validation.logits, study.targets[rows], cells)
     ]
+    # Equal inputs share one draw. Where they are common, one key's words are not those that the
+    # chances describe, so nothing may be left to chance.
+    repeats = study.coincidence(training.rows) > _MOST_COINCIDENCE
+    codes = [code.hardened() if repeats else code for code in codes]
     plain = [score(study, code, rows, validation.chances(code), seed) for code in codes]
     nearest = min(map(overshoot, plain))
     # Where no code meets the budget, being a shade nearer is not worth any loss of accuracy.
@@ -95,6 +100,7 @@ def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int)
     labels = max(fitting, key=lambda each: each.accuracy - _PRICE_OF_LEAK * each.excess)
 
     richest = _add_bits(labels.code, study, training, rng)
+    richest = richest.hardened()._replace(labelling=richest.labelling) if repeats else richest
     chances, detailed = validation.chances(richest), []
     for code in map(richest.first_bits, range(1, richest.bits + 1)):
         merged = chances.reshape(len(rows), code.words, -1).sum(axis=2)

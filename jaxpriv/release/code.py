@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 MOST_WORDS = 1024
 _SUREST_LOG_ODDS = 8.0
+_HARDENING = 1e7
 
 
 class Code(NamedTuple):
@@ -26,9 +27,9 @@ class Code(NamedTuple):
         offsets: Bit j's offset after each word of j bits, in row j: (bits, words).
     """
 
-    labelling: list[Array]
-    projection: Array
-    offsets: Array
+    labelling: list[np.ndarray]
+    projection: np.ndarray
+    offsets: np.ndarray
 
     @property
     def classes(self) -> tuple[int, ...]:
@@ -45,6 +46,13 @@ class Code(NamedTuple):
     def first_bits(self, bits: int) -> "Code":
         return self._replace(projection=self.projection[:, :bits], offsets=self.offsets[:bits])
 
+    def hardened(self) -> "Code":
+        """The code that always takes the likelier way, and leaves nothing to a draw."""
+        labelling = [np.array(weights) for weights in self.labelling]
+        for weights in labelling:
+            weights[0, 0] += np.log(_HARDENING)
+        return Code(labelling, _HARDENING * self.projection, _HARDENING * self.offsets)
+
 
 def context(logits: Sequence[Float[Array, "n _"]], target: int) -> Float[Array, "n context"]:
     """A constant, and what the reader believes of every column but one target."""
@@ -54,7 +62,7 @@ def context(logits: Sequence[Float[Array, "n _"]], target: int) -> Float[Array, 
 
 
 def label_chances(
-    weights: Float[Array, "context k+1"], known: Float[Array, "n context"], logits: Array
+    weights: Array | np.ndarray, known: Float[Array, "n context"], logits: Array
 ) -> Float[Array, "n k"]:
     """One target's released class. The context moves its thresholds and how sharp they are."""
     evidence = jnp.maximum(logits - logits.max(axis=1, keepdims=True), -_SUREST_LOG_ODDS)

@@ -20,7 +20,7 @@ _PRIOR_ROWS = 2.0
 
 def fit_labellings(
     logits: Sequence[np.ndarray], targets: np.ndarray, cells: Cells
-) -> list[list[Array]]:
+) -> list[list[np.ndarray]]:
     """A `Code.labelling` for each of `STRICTNESS`, from rows that the reader has not seen."""
     strata, opinions = make_strata(cells), list(map(jnp.asarray, logits))
     by_target = [

@@ -26,12 +26,11 @@ def keyed_draws(key: bytes, inputs: np.ndarray, *, pixels: bool = False) -> np.n
         raise ValueError(f"The key must be at least {KEY_BYTES} random bytes; got {len(key)}.")
 
     def draw(row: np.ndarray) -> int:
-        # One form for equal values: little-endian float32, and 0.0 for -0.0.
-        plain = row if pixels else row.astype("<f4") + np.float32(0)
+        # One form for equal values: little-endian float64, and 0.0 for -0.0.
+        plain = row if pixels else row.astype("<f8") + 0.0
         return int.from_bytes(hmac.digest(key, plain.tobytes(), "sha256")[:3], "big")
 
-    with np.errstate(over="ignore"):
-        return np.array([draw(row) for row in inputs], np.float32) / 2**24
+    return np.array([draw(row) for row in inputs], np.float32) / 2**24
 
 
 def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callable:
@@ -44,6 +43,8 @@ def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callab
     part = json.loads(Path(folder, "part.json").read_text("utf-8"))
     call = jax.jit(jax.export.deserialize(bytearray(Path(folder, "part.bin").read_bytes())).call)
     shape, dtype = tuple(part["input"]["shape"]), np.dtype(part["input"]["dtype"])
+    # Taken off here, since float32 would lose a small spread around a large mean.
+    centre = np.array(part["input"].get("centre", 0))
 
     def run(inputs: Any) -> Any:
         inputs = np.asarray(inputs)
@@ -53,9 +54,9 @@ def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callab
             raise ValueError(f"Expected finite values of type {dtype}; got {inputs.dtype}.")
         results = []
         for start in range(0, len(inputs), _ROWS_PER_CALL):
-            rows = inputs[start : start + _ROWS_PER_CALL].astype(dtype)
+            rows = inputs[start : start + _ROWS_PER_CALL]
             draws = [keyed_draws(key, rows, pixels=dtype == np.uint8)] if part["needs_key"] else []
-            results.append(call(rows, *draws))
+            results.append(call((rows - centre).astype(dtype), *draws))
         result = np.concatenate(results)
         if not np.isfinite(result).all():
             raise ValueError("A row is too far from the training rows.")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpriv.stats.leak import Cells
-from jaxpriv.stats.splits import combine, sample_people
+from jaxpriv.stats.splits import combine, first_rows, number_rows, sample_people
 from jaxpriv.training.state import Columns
 
 _MOST_ROWS = 20_000  # In any one fit or comparison.
@@ -41,6 +41,12 @@ class Study(NamedTuple):
         """The rows of a part of the split or, of a large one, those of as many people as may be."""
         rows = self.rows(part)
         return rows[sample_people(self.people(rows), _MOST_ROWS, np.random.default_rng(seed))]
+
+    def coincidence(self, rows: np.ndarray) -> float:
+        """About the chance that two of these people have equal rows."""
+        value = number_rows(self.features[rows])
+        people = np.bincount(value[first_rows(combine(value, self.people(rows)))])
+        return float(people @ (people - 1) / len(rows) ** 2)
 
     def secrets(self, rows: np.ndarray) -> list[Cells]:
         """The cells of each private column and, if there are several, last of all of them."""

@@ -70,7 +70,7 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         Raises:
             LimitNotMetError: If the code misses its budget. The transformer then stays unfitted.
         """
-        vars(self).pop("coder_", None)
+        self.__dict__.pop("coder_", None)
         features = validate_data(self, X, dtype=[np.float32, np.float64])
         if y is None or private is None:
             raise JaxprivError("fit needs y, the labels to keep, and private, those to hide.")
@@ -81,11 +81,9 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         split = draw_parts(split, everyone, [TEST, VALIDATION], self.random_state)
         if not (split == TRAIN).any():
             raise JaxprivError("There are too few people to train, validate and test on.")
-        labels = Labels(
-            *(np.column_stack([each.codes for each in some.values()]) for some in (kept, hidden)),
-            Columns(*(tuple(len(c.classes) for c in some.values()) for some in (kept, hidden))),
-            np.flatnonzero(split == TRAIN),
-        )
+        codes = [np.column_stack([c.codes for c in some.values()]) for some in (kept, hidden)]
+        classes = [tuple(len(c.classes) for c in some.values()) for some in (kept, hidden)]
+        labels = Labels(codes[0], codes[1], Columns(*classes), np.flatnonzero(split == TRAIN))
         check_can_certify(labels.columns, people is not None, self.max_leak)
         schedule = fit_batch(DefenceConfig.schedule, len(labels.rows), 1)
         settings = DefenceConfig(feature_noise=0.0, schedule=schedule, max_leak=self.max_leak)

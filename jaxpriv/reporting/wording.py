@@ -67,8 +67,9 @@ def headline(figures: Mapping[str, Any]) -> tuple[str, str]:
         for name, found in figures["private"].items()
         if found["bound"] is not None
     ]
-    certified = f" The leak is certified to be at most {_listed(bounds, 'and')}." if bounds else ""
-    return verdict, f"{sentence[0].upper()}{sentence[1:]}.{certified}"
+    if bounds:
+        sentence += f". With 95% confidence, no attacker gets above {_listed(bounds, 'and')}"
+    return verdict, f"{sentence[0].upper()}{sentence[1:]}."
 
 
 def _listed(names: list[str], joiner: str) -> str:

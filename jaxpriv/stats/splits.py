@@ -42,6 +42,13 @@ def first_rows(numbers: np.ndarray) -> np.ndarray:
     return np.unique(numbers, return_index=True)[1]
 
 
+def number_rows(rows: np.ndarray) -> np.ndarray:
+    """Numbers the distinct rows, in order of appearance."""
+    seen: dict[bytes, int] = {}
+    # Adding zero turns -0.0 into 0.0.
+    return np.array([seen.setdefault((row + 0).tobytes(), len(seen)) for row in rows])
+
+
 def relate_rows(features: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Rows:
     """Tells copies of a record from words of a finite code, and ties copies to one person.
 
@@ -56,9 +63,7 @@ def relate_rows(features: np.ndarray, labels: np.ndarray, groups: np.ndarray | N
         groups: A number for each row's person, if known.
     """
     n = len(features)
-    seen: dict[bytes, int] = {}
-    # Adding zero turns -0.0 into 0.0.
-    value = np.array([seen.setdefault((row + 0).tobytes(), len(seen)) for row in features])
+    value = number_rows(features)
     counts = np.bincount(value)
     described = combine(value, labels) if groups is None else combine(value, labels, groups)
     disagrees = np.bincount(value[first_rows(described)]) > 1

@@ -26,7 +26,7 @@ def home(tmp_path_factory):
     size, other = rng.integers([3, 2], size=(6000, 2)).T
     secrets = rng.integers(2, size=(1200, 2))[person]
     x = np.column_stack([np.eye(3)[size], secrets, other])
-    np.save(home / "x.npy", (1e4 + x + rng.normal(0, 0.1, x.shape)).astype(np.float32))
+    np.save(home / "x.npy", 1e9 + x + rng.normal(0, 0.1, x.shape))
     labels = {"size": np.array(["S", "M", "L"])[size], "who": person}
     labels |= {"secret": secrets[:, 0], "<b>": secrets[:, 1]}
     pd.DataFrame(labels).to_csv(home / "y.csv", index=False)

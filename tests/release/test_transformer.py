@@ -72,6 +72,21 @@ def test_bits_that_give_the_secret_only_together_are_not_released():
     assert fitted.bounds_[0] <= 0.66
 
 
+def test_features_that_repeat_between_people_leave_nothing_to_the_key():
+    def draw(rows, seed):
+        x, target, secret, _ = population(rows, seed)
+        levels = np.round(x @ MIXING.T / 3) * (np.arange(12) < 3)
+        return levels, target, secret
+
+    x, target, secret = draw(ROWS, 1)
+    fitted = CertifiedTemplates(0.8).fit(x, target, private=secret, groups=range(ROWS))
+    x, target, secret = draw(NEW_ROWS, 2)
+    templates = fitted.transform(x)
+    assert true_leak(templates, target, secret) < fitted.bounds_[0]
+    fitted.key_ = bytes(32)
+    np.testing.assert_array_equal(fitted.transform(x), templates)
+
+
 def test_a_missed_limit_leaves_it_unfitted(fitted):
     x, target, secret, _ = population(ROWS, 1)
     again = pickle.loads(pickle.dumps(fitted)).set_params(max_leak=0.502)
