@@ -25,22 +25,25 @@ from jaxpriv.runs.checkpoints import Checkpoints
 STAGES = ("encoder", "defence", "model")
 DIGITS = ["--defence", "both", "--epochs", "2"]
 
+Save = tuple[int, int, bool]
+
 
 def start(arguments: list[str], run: Path, hosts: int) -> list[subprocess.Popen]:
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     command = [Path(sys.executable).with_name("jaxpriv"), "train", *arguments, "--out", run]
     command += ["--checkpoint-every", "0", "--coordinator", address, "--hosts", str(hosts)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return [subprocess.Popen([*command, "--host-id", str(i)], **quiet) for i in range(hosts)]
+    with run.with_suffix(".log").open("w") as log:
+        output = {"stdout": log, "stderr": log}
+        return [subprocess.Popen([*command, "--host-id", str(i)], **output) for i in range(hosts)]
 
 
 def finish(arguments: list[str], run: Path, hosts: int) -> None:
     if any([process.wait() for process in start(arguments, run, hosts)]):  # noqa: C419
-        sys.exit(f"`jaxpriv train {' '.join(arguments)}` failed.")
+        sys.exit(run.with_suffix(".log").read_text())
 
 
-def saves(run: Path) -> set[tuple[int, int, bool]]:
+def saves(run: Path) -> set[Save]:
     """The stage and step of every save that has begun, and whether it is whole."""
     return {
         (number, int(path.name.partition(".")[0]), path.name.isdecimal())
@@ -49,8 +52,8 @@ def saves(run: Path) -> set[tuple[int, int, bool]]:
     }
 
 
-def moments(ends: list[tuple[int, int, bool]], kills: int) -> list[tuple[tuple, float]]:
-    """Marks with delays: within each stage, and where one has ended and the next not yet saved."""
+def moments(ends: list[Save], kills: int) -> list[tuple[Save, float]]:
+    """Marks with delays: within each stage, at its end, and in the model's save and the audit."""
     draw = random.Random(0)
     between = [(end, draw.uniform(0, 1)) for end in ends] + [((*ends[-1][:2], False), 0.0)]
     within = []
@@ -58,6 +61,27 @@ def moments(ends: list[tuple[int, int, bool]], kills: int) -> list[tuple[tuple, 
         stage, last, _ = draw.choice(ends[:-1])
         within.append(((stage, draw.randint(1, last), False), draw.uniform(0, 0.15)))
     return sorted(between + within)
+
+
+def kill_at(mark: Save, delay: float, arguments: list[str], run: Path, hosts: int) -> None:
+    before, processes = saves(run), start(arguments, run, hosts)
+
+    def is_reached() -> bool:
+        if (len(STAGES) - 1, 0, True) in before:  # Only the audit is left, which saves nothing.
+            return "Training the defence" in run.with_suffix(".log").read_text()
+        return any(save >= mark for save in saves(run) - before)
+
+    while not is_reached():
+        if processes[0].poll() is not None:
+            sys.exit(f"The run ended unkilled:\n{run.with_suffix('.log').read_text()}")
+        time.sleep(0.005)
+    deadline = time.monotonic() + delay
+    # A delay does not run on into the next stage's saves.
+    while time.monotonic() < deadline and all(save[0] <= mark[0] for save in saves(run)):
+        time.sleep(0.005)
+    for process in processes:
+        process.kill()
+        process.wait()
 
 
 def results(run: Path) -> list[np.ndarray]:
@@ -80,15 +104,7 @@ def main() -> None:
         straight, killed = Path(folder, "straight"), Path(folder, "killed")
         finish(options.train, straight, options.hosts)
         for mark, delay in moments(sorted(saves(straight)), options.kills):
-            before, processes = saves(killed), start(options.train, killed, options.hosts)
-            while not any(save >= mark for save in saves(killed) - before):
-                if processes[0].poll() is not None:
-                    sys.exit(f"The run ended, with status {processes[0].returncode}, unkilled.")
-                time.sleep(0.005)
-            time.sleep(delay)
-            for process in processes:
-                process.kill()
-                process.wait()
+            kill_at(mark, delay, options.train, killed, options.hosts)
             stage, step, is_whole = max(saves(killed))
             print(f"Killed {'after' if is_whole else 'during'} the save of {STAGES[stage]} {step}.")
         finish(options.train, killed, options.hosts)

@@ -52,7 +52,9 @@ def reaching(place: Path) -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     """As much of a library's error as a user needs."""
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    line = str(error).strip().partition("\n")[0]
+    code = re.search(r"os_error_code='(\d+)'", line)  # TensorStore puts it after long paths.
+    return os.strerror(int(code[1])) if code else line[:300] or type(error).__name__
 
 
 def write_whole(path: Path, content: bytes, *, secret: bool = False) -> None:

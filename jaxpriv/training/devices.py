@@ -97,10 +97,11 @@ def run_steps(
     call = _compile(one_epoch if stage.scan else one_step, devices)
     length = batches.per_epoch if stage.scan else 1
     for first in range(start, stage.steps, length):
-        steps = range(first, first + length)
+        # A run that streamed its data on other devices may have stopped within an epoch.
+        steps = range(first, min(first + length, stage.steps))
         positions = np.column_stack([batches.positions(i, host, host_count) for i in steps])
         state, metrics = call(state, data, positions if stage.scan else positions[:, 0])
-        yield first + length, state, metrics
+        yield steps.stop, state, metrics
 
 
 def _replicate(tree: Any, devices: Devices) -> Any:

@@ -139,15 +139,16 @@ def test_a_run_outlives_a_signal_and_the_death_of_either_host(home, tmp_path):
     assert steps == list(range(5, saved_steps(tmp_path)[-1] + 1, 5))
 
 
-def time_one_step_only():
+def time_little():
     from jaxpriv.bench import steps, suite
-    from jaxpriv.config import preset
+    from jaxpriv.config import Schedule
 
     def time_training(config):
-        stage = steps.synthetic_stage("defence", preset(defence="none"), 128, feature_size=4)
-        yield steps.time_stage("plain", stage, seconds=0.05)
+        schedule = Schedule(1, 8, "sgd", 0.1, 0.0)
+        encoder = config.encoder.replace(image_size=4, loss="supcon", schedule=schedule)
+        return steps.time_training(config.replace(encoder=encoder), seconds=0.01)
 
-    suite.time_training = time_training
+    suite.time_training, steps.get_args = time_training, lambda defences: ["none"]
     suite.time_loss = lambda case, backend: suite.LossSpeed(case.loss, case.n, case.d, "", backend)
     suite.product_rate = lambda dtype: 1.0
 
@@ -155,11 +156,11 @@ def time_one_step_only():
 def test_bench_runs_across_hosts(tmp_path):
     command = "bench --loss supcon --size 62 --width 8 --json"
     for host in start_pod(
-        [f"{command} a.json", f"{command} b.json"], tmp_path, prepare=time_one_step_only
+        [f"{command} a.json", f"{command} b.json"], tmp_path, prepare=time_little
     ):
         host.succeed()
     (written,) = tmp_path.iterdir()
     figures = json.loads(written.read_text())
     assert (written.name, figures["hosts"], figures["devices"]) == ("a.json", 2, 2)
     assert [(s["n"], s["median_seconds"] > 0) for s in figures["split_losses"]] == [(64, True)]
-    assert [s["batch_size"] for s in figures["steps"]] == [128]
+    assert [s["batch_size"] for s in figures["steps"]] == [8, 8, 8, 8, 128]

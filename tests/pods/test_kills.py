@@ -81,6 +81,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(home, straight, tmp_path):
     before = restored(tmp_path, "defence")
     host = train(home, tmp_path, fill_the_disk)
     assert host.status() == 2, host.output
-    assert "cannot be written" in host.output and "Traceback" not in host.output, host.output
+    assert "cannot be written: File too large" in host.output, host.output
+    assert "Traceback" not in host.output
     assert_same(restored(tmp_path, "defence"), before)
     assert_ends_as(straight, home, tmp_path)

@@ -63,6 +63,16 @@ def test_a_run_stopped_by_signals_ends_with_the_same_bits(stage, tmp_path):
     assert logged(tmp_path / "run") == logged(tmp_path / "straight")
 
 
+def test_a_run_stopped_within_an_epoch_can_go_on_by_whole_epochs(stage, tmp_path):
+    def stop(task, done, total):
+        if done == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(loop.Stopped):
+        fit(stage, tmp_path, progress=stop)
+    assert fit(stage._replace(scan=True), tmp_path).step == 6
+
+
 @pytest.mark.parametrize("what", ["loss", "weights"])
 def test_no_checkpoint_takes_a_nan(stage, tmp_path, what):
     def step(state, batch):
