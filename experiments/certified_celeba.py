@@ -23,7 +23,7 @@ from sklearn.linear_model import LogisticRegression
 from jaxpriv import pipeline
 from jaxpriv.audit import Audit, audit
 from jaxpriv.cli.startup import start_jax
-from jaxpriv.config import Config, PaperDefence, preset
+from jaxpriv.config import Config, Defence, preset
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
 from jaxpriv.models.batching import fit_scaler, in_batches, standardise
 from jaxpriv.pipeline.examples import Examples
@@ -54,7 +54,7 @@ class Task:
         examples = pipeline.load_images(data, targets=targets, private=[private])
         return cls(examples, examples.labels(), work)
 
-    def features(self, kind: PaperDefence) -> tuple[np.ndarray, np.ndarray]:
+    def features(self, kind: Defence) -> tuple[np.ndarray, np.ndarray]:
         """Standardised features, and their spreads, from the encoder that goes with a defence."""
         if not (file := self.run(kind).with_suffix(".npy")).exists():
             pipeline.train(self.examples, preset("quick", kind), self.run(kind))
@@ -62,10 +62,10 @@ class Task:
         scaler = fit_scaler((features := np.load(file))[self.labels.rows])
         return standardise(scaler, features), scaler["scale"]
 
-    def run(self, kind: PaperDefence) -> Path:
-        return self.work / "-".join([*self.examples.targets, preset("quick", kind).encoder.loss])
+    def run(self, kind: Defence) -> Path:
+        return self.work / "-".join([*self.examples.targets, kind])
 
-    def encode(self, kind: PaperDefence, images: np.ndarray) -> np.ndarray:
+    def encode(self, kind: Defence, images: np.ndarray) -> np.ndarray:
         model = pipeline.load_model(self.run(kind))
         return encode_pixels(model.config, model.weights["encoder"], in_batches(images))
 
@@ -80,7 +80,7 @@ class Task:
         return templates, np.asarray(guesses)
 
     def studies(self) -> Iterator[tuple[int, Study, Reader]]:
-        (features, spreads), config = self.features("none"), preset()
+        (features, spreads), config = self.features("certified"), preset()
         params = self.second_stage(config, features)["classifier"]
         reader = Reader(params, defence.read_classes(config.defence, self.labels.columns))
         split, people = self.examples.split, self.examples.groups
@@ -137,8 +137,8 @@ def copies(task: Task, study: Study, coder: Coder, seed: int) -> dict[str, float
     test, qualities = study.rows(TEST), (99, 95, 90, 85, 80)
     rows = test[first_rows(study.people(test))]
     images = np.array([saved_again(row, quality) for row in rows for quality in qualities])
-    scaler = pipeline.load_model(task.run("none")).weights["scaler"]
-    chances = coder.all_chances(standardise(scaler, task.encode("none", images)))
+    scaler = pipeline.load_model(task.run("certified")).weights["scaler"]
+    chances = coder.all_chances(standardise(scaler, task.encode("certified", images)))
     (cells,) = study.secrets(rows.repeat(len(qualities)))
     exact = np.log(coder.all_chances(study.features) + 1e-4)  # What endless copies would show.
     return {

@@ -12,11 +12,19 @@ from jaxpriv.config import Config
 from jaxpriv.data.augment import two_views
 from jaxpriv.models.heads import ProjectionHead
 from jaxpriv.models.resnet import ResNet
+from jaxpriv.training.defence import read_classes
 from jaxpriv.training.state import Batch, Columns, Metrics, State, Step, combine, descend, new_state
 
 
-def _head(config: Config, columns: Columns) -> ProjectionHead:
-    return ProjectionHead(1 if config.encoder.loss == "nt_xent" else len(columns.targets))
+_PRIVATE_SHARE = 0.5  # Of a target's say in the loss.
+
+
+def _spaces(config: Config, columns: Columns) -> list[float]:
+    """The weight of each space of embeddings: one for each column that the classifier will read."""
+    if config.encoder.loss == "nt_xent":
+        return [1.0]
+    secrets = len(read_classes(config.defence, columns)) - len(columns.targets)
+    return [1.0] * len(columns.targets) + [_PRIVATE_SHARE] * secrets
 
 
 def init(
@@ -30,7 +38,7 @@ def init(
     encoder_key, head_key, views_key = jax.random.split(key, 3)
     encoder = ResNet(config.encoder.architecture)
     features, variables = encoder.init_with_output(encoder_key, batch["inputs"])
-    head = _head(config, columns).init(head_key, features)
+    head = ProjectionHead(len(_spaces(config, columns))).init(head_key, features)
     params = {"encoder": variables["params"], "head": head["params"]}
     return new_state(views_key, params, dict(variables["batch_stats"]), tx)
 
@@ -43,20 +51,22 @@ def make_step(
     on_accelerator = jax.default_backend() != "cpu"
     automatic = "bfloat16" if on_accelerator else "float32"
     dtype = jnp.dtype(automatic if settings.precision == "auto" else settings.precision)
-    encoder, head = ResNet(settings.architecture, dtype, axis_name), _head(config, columns)
+    weights = _spaces(config, columns)
+    encoder, head = ResNet(settings.architecture, dtype, axis_name), ProjectionHead(len(weights))
     options: dict[str, Any] = {
         "temperature": settings.temperature,
         "backend": config.backend,
         "axis_name": axis_name,
     }
 
-    def contrast(embeddings: Float[Array, "views d"], batch: Batch, target: int) -> Array:
+    def contrast(embeddings: Float[Array, "views d"], batch: Batch, column: int) -> Array:
         if settings.loss == "nt_xent":
             return losses.nt_xent(*jnp.split(embeddings, 2), **options)
-        labels = [batch["targets"][:, target]]
-        if settings.loss.startswith("private"):
+        labels = [jnp.hstack([batch["targets"], batch["private"]])[:, column]]
+        name = settings.loss if column < len(columns.targets) else "supcon"
+        if name.startswith("private"):
             labels.append(combine(batch["private"], columns.private))
-        loss = getattr(losses, settings.loss)
+        loss = getattr(losses, name)
         return loss(embeddings, *(jnp.tile(label, 2) for label in labels), **options)
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
@@ -69,9 +79,8 @@ def make_step(
             variables = {"params": params["encoder"], "batch_stats": state.batch_stats}
             features, updated = encoder.apply(variables, views, train=True, mutable="batch_stats")
             spaces: Any = head.apply({"params": params["head"]}, features)
-            loss = jnp.mean(
-                jnp.stack([contrast(z.astype(dtype), batch, i) for i, z in enumerate(spaces)])
-            )
+            each = jnp.stack([contrast(z.astype(dtype), batch, i) for i, z in enumerate(spaces)])
+            loss = jnp.average(each, weights=jnp.array(weights))
             return loss, (loss, updated["batch_stats"])
 
         new, (loss, batch_stats) = descend(state, ("encoder", "head"), objective, tx, axis_name)
