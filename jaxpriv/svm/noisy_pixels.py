@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.dummy import DummyClassifier
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC
 from sklearn.utils import Tags
 
@@ -20,8 +19,6 @@ from jaxpriv.svm.mechanism import check_guarantee, random_bytes
 
 _LEVELS = 2**16  # Grid steps from the low bound to the high one.
 _MAX_LABEL_EPSILON = 10
-# On pure noise, the linear kernel's solver would otherwise run for hours.
-_ITERATIONS_PER_ROW = 50
 
 
 class NoisyPixelSVC(ClassifierMixin, BaseEstimator):
@@ -81,9 +78,11 @@ class NoisyPixelSVC(ClassifierMixin, BaseEstimator):
                 "the labels are not protected.",
                 stacklevel=2,
             )
-        svc = SVC(kernel=self.kernel, max_iter=_ITERATIONS_PER_ROW * len(rows))
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            self.svc_ = (svc if np.ptp(codes) else DummyClassifier()).fit(rows, codes)
+        # At C = 1, the linear kernel's solver takes hours on rows that are mostly large noise.
+        # The rows are noised by now, so their size is free to read.
+        size = float(np.mean(rows.var(axis=0))) * rows.shape[1] ** 0.5
+        svc = SVC(C=1 / max(size, 1) if self.kernel == "linear" else 1, kernel=self.kernel)
+        self.svc_ = (svc if np.ptp(codes) else DummyClassifier()).fit(rows, codes)
         self.classes_, self._bounds = classes, bounds
         self.epsilon_, self.delta_ = true_epsilon if self.random_state is None else math.inf, 0.0
         self.is_private_ = self.per == "image" and self.epsilon_ < math.inf

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import secrets
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -71,7 +72,8 @@ def run_sweep(
         models[epsilon] = model.set_params(image_shape=task.train_images.shape[1:])
         record(model.fit(rows, labels), "PrivateSVC", test_rows)
     if paper:
-        chosen = np.random.default_rng(0).permutation(len(rows))[:PAPER_ROWS]
+        # Drawn in secret: rows are sorted by name, so one replaced image would shift a fixed draw.
+        chosen = secrets.SystemRandom().sample(range(len(rows)), min(len(rows), PAPER_ROWS))
         unit = task.white / 255
         for epsilon in epsilons:
             for each in KERNELS:
