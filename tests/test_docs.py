@@ -4,17 +4,46 @@ import doctest
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxpriv.losses import contrastive, dependence
 
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What each page's examples must leave behind. A page that gains an example needs a line here.
+OUTCOMES = {
+    "README.md": "loss > 0 and result.private['secret'].verdict == 'leak'",
+    "audit.md": "Path('audit/report.html').exists()",
+    "certified.md": "(templates[:, :2].argmax(axis=1) == target).mean() > 0.98",
+    "data.md": "test_images.shape[1:] == (8, 8, 1)",
+    "losses.md": "0 < loss < 20",
+    "svm.md": "accuracy > 0.9 and 1 < budget.spent < 3",
+    "training.md": "audit.target['odd'].accuracy > 0.9",
+}
 
-def test_the_train_step_in_the_losses_page():
-    page = (Path(__file__).parents[1] / "docs" / "losses.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert 0 < names["loss"] < 20
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    names = {"Path": Path}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, names)
+    assert eval(OUTCOMES[page.name], names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
 @pytest.mark.parametrize("module", [contrastive, dependence])

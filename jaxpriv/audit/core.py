@@ -1,7 +1,7 @@
 """The whole audit, on plain arrays."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from jaxpriv.audit.reconstruction import MIN_DRAWN_PEOPLE, reconstruct
 from jaxpriv.audit.results import Audit, Exhibits, TargetScore
 from jaxpriv.audit.views import make_views
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress, quiet
 from jaxpriv.stats.splits import FOLDS, Rows, relate_rows, sample_people
 
 _MAP_POINTS = 500
@@ -29,7 +30,7 @@ def audit(
     gan: GanAttack | None = None,
     seed: int = 0,
     target_accuracy: Mapping[str, float] | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Audit:
     """Trains new attackers on frozen features and measures what they get out of them.
 
@@ -76,7 +77,7 @@ def audit(
     to_read = [name for name in kept if name not in accuracy]
     steps = len(hidden) * attribute.ATTRIBUTE_STEPS + len(to_read) * FOLDS + 1
     done = itertools.count()
-    report = progress or (lambda task, done, total: None)
+    report = progress or quiet
 
     def tick() -> None:
         report("Audit", next(done), steps)

@@ -1,6 +1,5 @@
 """The paper's reconstruction attack: a generator against a discriminator (its Eq. 10 to 13)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from jaxpriv.data.batches import Batches
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.decoder import Discriminator, Generator
 from jaxpriv.models.vgg import Blocks, load_vgg, vgg_features
+from jaxpriv.progress import Progress
 from jaxpriv.training.devices import fit_batch, run_steps
 from jaxpriv.training.stages import Stage
 from jaxpriv.training.state import (
@@ -110,7 +110,7 @@ def gan_decoder(
     images: np.ndarray,
     train: np.ndarray,
     seed: int,
-    progress: Callable[[str, int, int], None] | None,
+    progress: Progress | None,
 ) -> Decoder:
     """Trains on the rows `train`, and returns the generator."""
     generator, discriminator = (

@@ -1,7 +1,5 @@
 """The reconstruction attack: draw the images of new people from their features."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jaxpriv.audit.decoders import Decoder, mean_decoder, quick_decoder
@@ -10,6 +8,7 @@ from jaxpriv.audit.lesson import one_hot_targets
 from jaxpriv.audit.results import Reconstruction
 from jaxpriv.audit.similarity import compare_images, count_scales
 from jaxpriv.audit.views import Views
+from jaxpriv.progress import Progress
 from jaxpriv.stats.intervals import mean_interval
 from jaxpriv.stats.splits import sample_people, split_by_person
 
@@ -25,7 +24,7 @@ def reconstruct(
     combination: np.ndarray,
     rng: np.random.Generator,
     gan: GanAttack | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> tuple[Reconstruction, np.ndarray]:
     """The scores, and pictures of the first few test rows: originals, reconstructions, floors."""
     split = split_by_person(person, combination, rng)[0]

@@ -1,6 +1,6 @@
 """Lines up a feature file, a label table and images, and audits them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from jaxpriv.data.cache import decode_cached
 from jaxpriv.data.images import list_images
 from jaxpriv.data.joining import order_file, read_labelled_features
 from jaxpriv.data.preparation import Preparation
+from jaxpriv.progress import Progress
 
 _NO_GAIN = 0.02  # Of a target's accuracy over its majority share.
 
@@ -29,7 +30,7 @@ def audit_files(
     skip_bad: bool = False,
     gan: GanAttack | None = None,
     seed: int = 0,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Audit:
     """Reads the files and runs `audit` on them.
 

@@ -21,6 +21,7 @@ from jaxpriv.bench.timing import product_rate
 from jaxpriv.config import preset
 from jaxpriv.errors import JaxprivError
 from jaxpriv.kernels.tile import WIDEST_FUSED_ROW
+from jaxpriv.progress import Progress, quiet
 from jaxpriv.training import hosts
 
 CHECKED_ROWS = 1500  # Several tiles of any back end, the last one ragged.
@@ -63,7 +64,7 @@ def benchmark(
     width: int = 128,
     check: bool = False,
     steps: bool = True,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Benchmark:
     """Times the losses on each back end that this hardware has, and the train steps.
 
@@ -87,7 +88,7 @@ def benchmark(
     if min(sizes) < 40 or width < 2:
         raise JaxprivError("A benchmark needs at least 40 rows of at least 2 values.")
     backends = ("xla", "pallas") if has_fused_kernel() and width <= WIDEST_FUSED_ROW else ("xla",)
-    report = progress or (lambda task, done, total: None)
+    report = progress or quiet
 
     def over_cases(task: str, run: Callable, sizes: Sequence[int], backends: Sequence[str]) -> list:
         work = list(itertools.product(losses or LOSSES, dtypes, sizes, backends))

@@ -2,13 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+
+from jaxpriv.progress import Progress
 
 _SECONDS_PER_LINE = 10
 
 
 @contextlib.contextmanager
-def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+def progress_bars(*, shown: bool = True) -> Iterator[Progress]:
     """Yields the ``progress(task, done, total)`` that library functions take.
 
     A terminal gets one live bar per task. A log file gets a line now and then.

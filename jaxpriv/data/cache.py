@@ -19,9 +19,10 @@ import numpy as np
 import PIL
 import platformdirs
 
-from jaxpriv.data.images import ImageSet, Progress, decode_blocks, report_bad
+from jaxpriv.data.images import ImageSet, decode_blocks, report_bad
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 
 # Raise this whenever the same file would give other pixels, or the layout changes.
 _VERSION = 2

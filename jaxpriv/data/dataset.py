@@ -11,12 +11,12 @@ import numpy as np
 from jaxpriv.data import sources, tfds_files
 from jaxpriv.data.cache import Decoded, decode_cached
 from jaxpriv.data.columns import Column
-from jaxpriv.data.images import Progress
 from jaxpriv.data.labels import Labels, select_labels
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.data.splits import split_rows
 from jaxpriv.data.tfds_source import tfds_source
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True)

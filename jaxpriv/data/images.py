@@ -16,8 +16,6 @@ from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepa
 from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.errors import JaxprivError
 
-Progress = Callable[[str, int, int], None]
-
 _BLOCK_BYTES = 2**26
 # Threads take turns at the Python around each decoder call, which holds back more than a few cores.
 # Processes do not, but starting them pays only for many images.

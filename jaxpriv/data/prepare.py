@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxpriv.data import tfds_files
 from jaxpriv.data.dataset import open_source
-from jaxpriv.data.images import Progress, decode_blocks, report_bad
+from jaxpriv.data.images import decode_blocks, report_bad
 from jaxpriv.data.names import is_image_name
 from jaxpriv.data.preparation import Preparation, Stored, as_image
 from jaxpriv.data.sources import Source
 from jaxpriv.data.splits import SPLIT_NAMES, TRAIN, split_column, stated_split
 from jaxpriv.data.tfds_source import NAME_KEY
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 
 _SHARD_ROWS = 20_000
 

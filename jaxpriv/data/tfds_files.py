@@ -13,8 +13,8 @@ import filelock
 import numpy as np
 
 from jaxpriv.data.cache import cache_folder, digest
-from jaxpriv.data.images import Progress
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 
 INFO = "dataset_info.json"
 _NAME = re.compile(r"([a-z]\w*)(/[\w.-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")

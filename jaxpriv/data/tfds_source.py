@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxpriv.data.cache import digest
-from jaxpriv.data.images import ImageSet, Progress
+from jaxpriv.data.images import ImageSet
 from jaxpriv.data.preparation import Stored
 from jaxpriv.data.sources import Source
 from jaxpriv.data.splits import SPLIT_WORDS
 from jaxpriv.data.tables import Table
 from jaxpriv.data.tfds_files import image_key, leaves, open_records
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 
 NAME_KEY = "file_name"
 

@@ -10,11 +10,11 @@ from jaxpriv.audit import Audit, audit, write_report
 from jaxpriv.audit.inputs import check_columns, check_images
 from jaxpriv.config import Config
 from jaxpriv.data.columns import Column
-from jaxpriv.data.images import Progress
 from jaxpriv.data.splits import TEST, TRAIN
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import Model
+from jaxpriv.progress import Progress
 
 
 def _values(columns: dict[str, Column], rows: np.ndarray) -> dict[str, np.ndarray]:

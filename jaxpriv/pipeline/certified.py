@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxpriv.config import Config
-from jaxpriv.data.images import Progress
+from jaxpriv.progress import Progress, quiet
 from jaxpriv.release.certification import certify_code, failure, name_secrets, shortage
 from jaxpriv.release.choice import Choice, choose_code
 from jaxpriv.release.coder import Coder
@@ -39,7 +39,7 @@ def fit_once(
         return
     settings, names = config.defence, list(private)
     rivals = RIVALS if settings.rivals else {}
-    report = progress or (lambda task, done, total: None)
+    report = progress or quiet
     report("Fitting the code", 0, 1 + len(rivals))
     reader = Reader(reader_params, read_classes(settings, study.columns))
     choice = choose_code(study, reader, settings.max_leak, config.seed)

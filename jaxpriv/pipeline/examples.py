@@ -12,11 +12,11 @@ from jaxpriv.data import celeba
 from jaxpriv.data.cache import digest
 from jaxpriv.data.columns import Column
 from jaxpriv.data.dataset import load_dataset
-from jaxpriv.data.images import Progress
 from jaxpriv.data.joining import read_labelled_features
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.data.splits import TRAIN, split_rows
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 from jaxpriv.training.stages import Labels
 from jaxpriv.training.state import Columns
 

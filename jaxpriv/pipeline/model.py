@@ -143,7 +143,7 @@ class Model:
     def protect(self, features: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Templates of the encoder's features."""
         scaled = standardise(self.weights["scaler"], features)
-        return finite_templates(jax.jit(self.release), scaled, draws)
+        return finite_templates(self.release, scaled, draws)
 
     def release(self, scaled: jax.Array, draws: jax.Array) -> jax.Array:
         """The pure function from standardised features to templates."""
@@ -168,7 +168,7 @@ class Model:
             for place, row in enumerate(templates):
                 if (row + 0).tobytes() not in words:
                     raise JaxprivError(f"Row {place} is not a template of this run's code.")
-        found = map_batches(jax.jit(self.best_classes), in_batches(templates))
+        found = map_batches(self.best_classes, in_batches(templates))
         return {
             name: np.array(classes, object)[column]
             for (name, classes), column in zip(self.targets.items(), found.T, strict=True)

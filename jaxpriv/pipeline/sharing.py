@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpriv.data.features import FEATURE_SUFFIXES, read_features
-from jaxpriv.data.images import Progress, list_images, read_batches
+from jaxpriv.data.images import list_images, read_batches
 from jaxpriv.data.joining import order_file, recorded_names
 from jaxpriv.data.numbers import is_number
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import BATCH_SIZE
 from jaxpriv.pipeline.model import Model, load_model
+from jaxpriv.progress import Progress
 from jaxpriv.runs.folder import check_out_folder
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxpriv.audit import Audit
 from jaxpriv.config import Config, Schedule, preset
-from jaxpriv.data.images import Progress
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import fit_scaler, in_batches, standardise
 from jaxpriv.pipeline import assessment, certified, pretrained
 from jaxpriv.pipeline.claiming import claim
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import Model, encode_pixels
+from jaxpriv.progress import Progress
 from jaxpriv.release.choice import check_can_certify
 from jaxpriv.release.study import Study
 from jaxpriv.runs.checkpoints import Checkpoints

@@ -70,6 +70,7 @@ def label_chances(
     return jax.nn.softmax(jnp.exp(mixed[:, :1]) * (evidence + mixed[:, 1:]))
 
 
+@jax.jit
 def chances(
     code: Code, features: Float[Array, "n d"], logits: Sequence[Float[Array, "n _"]]
 ) -> Float[Array, "n words"]:
@@ -97,7 +98,8 @@ def codebook(code: Code) -> np.ndarray:
     return np.hstack([*labels, *bits], dtype=np.float32)
 
 
-def read_labels(classes: Sequence[int], templates: Float[Array, "n d"]) -> Array:
+@jax.jit(static_argnums=0)
+def read_labels(classes: tuple[int, ...], templates: Float[Array, "n d"]) -> Array:
     """The class of every target in each template: (n, targets)."""
     *labels, _ = jnp.split(templates, np.cumsum(classes), axis=1)
     return jnp.stack([jnp.argmax(each, axis=1) for each in labels], axis=1)

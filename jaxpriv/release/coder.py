@@ -20,11 +20,13 @@ class Coder(NamedTuple):
     reader: Reader
     code: codes.Code
 
+    @jax.jit
     def chances(self, features: Float[Array, "n d"]) -> Float[Array, "n words"]:
         # An accelerator's default products would make these differ from the certified ones.
         with jax.default_matmul_precision("highest"):
             return codes.chances(self.code, features, self.reader.logits(features))
 
+    @jax.jit
     def templates(self, features: Float[Array, "n d"], draws: Float[Array, " n"]) -> Array:
         """Rows of the codebook, or NaN where the features overflow."""
         chances = self.chances(features)
@@ -32,7 +34,7 @@ class Coder(NamedTuple):
         return jnp.where(jnp.isfinite(chances).all(axis=1, keepdims=True), rows, jnp.nan)
 
     def all_chances(self, features: np.ndarray) -> np.ndarray:
-        return map_batches(jax.jit(self.chances), in_batches(features))
+        return map_batches(self.chances, in_batches(features))
 
     def to_bytes(self) -> bytes:
         """An npz file of all but the reader's weights."""

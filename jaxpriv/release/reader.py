@@ -1,7 +1,9 @@
 """The classifier whose beliefs about the targets and the secrets a code is drawn from."""
 
 import collections
-from typing import Any, NamedTuple
+import functools
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +17,13 @@ from jaxpriv.training.devices import run_steps
 from jaxpriv.training.stages import Stage
 
 
-class Reader(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Reader:
     """What a certified run's second stage trains. ``classes`` count the targets', then the rest."""
 
     params: Any
-    classes: tuple[int, ...]
+    classes: tuple[int, ...] = field(metadata={"static": True})
 
     def logits(self, features: Float[Array, "n d"]) -> list[Array]:
         model = classifier(DefenceConfig("certified"), self.classes)
@@ -27,15 +31,13 @@ class Reader(NamedTuple):
 
     def read(self, features: np.ndarray) -> list[np.ndarray]:
         """`logits` of any number of rows."""
-        joined = map_batches(
-            lambda rows: _joined(self.params, self.classes, rows), in_batches(features)
-        )
+        joined = map_batches(functools.partial(_joined, self), in_batches(features))
         return np.split(joined, np.cumsum(self.classes[:-1]), axis=1)
 
 
-@jax.jit(static_argnums=1)
-def _joined(params: Any, classes: tuple[int, ...], features: Array) -> Array:
-    return jnp.concatenate(Reader(params, classes).logits(features), axis=1)
+@jax.jit
+def _joined(reader: Reader, features: Array) -> Array:
+    return jnp.concatenate(reader.logits(features), axis=1)
 
 
 def train_alone(stage: Stage) -> Any:

@@ -1,8 +1,8 @@
 """The paper's defences on a certified run's features, as points on its trade-off."""
 
+import functools
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxpriv.audit.attribute import quick_leak
@@ -37,9 +37,9 @@ def score_rival(kind: Defence, study: Study, inputs: np.ndarray, config: Config)
     stage = defence_stage(config.replace(defence=settings), study.features, inputs, labels)
     params = train_alone(stage)
 
-    protect = jax.jit(lambda features: defence.obfuscate(settings, params, features))
+    protect = functools.partial(defence.obfuscate, settings, params)
     templates = map_batches(protect, in_batches(study.features[rows]))
-    read = jax.jit(lambda some: defence.best_classes(settings, study.columns.targets, params, some))
+    read = functools.partial(defence.best_classes, settings, study.columns.targets, params)
     right = map_batches(read, in_batches(templates)) == study.targets[rows]
     rng = np.random.default_rng([config.seed, 5])
     excess = max(quick_leak(templates, c, rng) - 1 / c.classes for c in study.secrets(rows))

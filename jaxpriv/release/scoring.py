@@ -19,8 +19,6 @@ from jaxpriv.stats.look_up import draw_words, look_up_leak
 
 _MARGIN = 0.5  # Of the slack, for what people who did not shape or pick the code will add.
 
-_chances = jax.jit(chances)
-
 
 class Seen(NamedTuple):
     """Some rows of a study, and what the reader makes of them."""
@@ -36,7 +34,7 @@ class Seen(NamedTuple):
 
     def chances(self, code: Code) -> np.ndarray:
         def of_batch(places: np.ndarray) -> jax.Array:
-            return _chances(code, self.features[places], [each[places] for each in self.logits])
+            return chances(code, self.features[places], [each[places] for each in self.logits])
 
         return map_batches(of_batch, in_batches(np.arange(len(self.rows))))
 

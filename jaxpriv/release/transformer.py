@@ -3,7 +3,6 @@
 import secrets
 from typing import Any, Self
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -112,7 +111,7 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         check_is_fitted(self, "coder_")
         features = validate_data(self, X, dtype=[np.float32, np.float64], reset=False)
         scaled, draws = standardise(self.scaler_, features), keyed_draws(self.key_, features)
-        return finite_templates(jax.jit(self.coder_.templates), scaled, draws)
+        return finite_templates(self.coder_.templates, scaled, draws)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """``y0_class0``, ``y0_class1`` and so on, then ``bit0`` and so on."""

@@ -32,6 +32,7 @@ _DEPENDENCE = {
 }
 
 
+@jax.jit(static_argnums=0)
 def obfuscate(settings: DefenceConfig, params: Any, features: Float[Array, "n d"]) -> Any:
     """Standardised features to templates. With no obfuscator they are the same."""
     if not settings.obfuscates:
@@ -44,6 +45,7 @@ def classifier(settings: DefenceConfig, classes: tuple[int, ...]) -> Classifier:
     return Classifier(classes, layers=3 if settings.hides_attribute else 2)
 
 
+@jax.jit(static_argnums=(0, 1))
 def best_classes(
     settings: DefenceConfig, classes: tuple[int, ...], params: Any, templates: Float[Array, "n d"]
 ) -> Int[Array, "n targets"]:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress, quiet
 from jaxpriv.runs.checkpoints import Checkpoints
 from jaxpriv.runs.folder import PROFILE, Run
 from jaxpriv.runs.metrics import metrics_log
@@ -31,7 +32,7 @@ def fit(
     devices: Devices,
     *,
     start_from: Callable[[State], State] | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
     profile: bool = False,
     checkpoint_every: float = SECONDS_PER_CHECKPOINT,
 ) -> State:
@@ -48,7 +49,7 @@ def fit(
     Raises:
         Stopped: On every host, after Ctrl-C or SIGTERM on any.
     """
-    report = progress or (lambda task, done, total: None)
+    report = progress or quiet
     task, leads = f"Training the {stage.name}", hosts.is_leader()
     state = _restore(stage, run)
     if state is None:
