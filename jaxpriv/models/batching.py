@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
 from jaxpriv.errors import JaxprivError
 
@@ -32,6 +31,8 @@ def map_batches(function: Callable, batches: Iterable[np.ndarray]) -> np.ndarray
 
 
 def fit_scaler(features: np.ndarray) -> dict[str, np.ndarray]:
+    from sklearn.preprocessing import StandardScaler  # Slow to load, and only training needs it.
+
     scaler = StandardScaler().fit(features)
     return {"mean": scaler.mean_, "scale": scaler.scale_}
 

@@ -14,7 +14,8 @@ from jaxpriv.release.labelling import fit_labellings
 from jaxpriv.release.reader import Reader
 from jaxpriv.release.scoring import Candidate, Seen, score
 from jaxpriv.release.study import Study
-from jaxpriv.stats.look_up import draw_words, leak_by_luck
+from jaxpriv.stats.draws import draw_words
+from jaxpriv.stats.look_up import leak_by_luck
 from jaxpriv.training.state import Columns
 
 BUDGET = 0.02  # How far above chance the leak may be, where the user sets no limit.

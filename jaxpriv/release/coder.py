@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxpriv.models.batching import in_batches, map_batches
 from jaxpriv.release import code as codes
 from jaxpriv.release.reader import Reader
-from jaxpriv.stats.look_up import draw_words
+from jaxpriv.stats.draws import draw_words
 
 
 class Coder(NamedTuple):

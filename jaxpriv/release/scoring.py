@@ -15,7 +15,8 @@ from jaxpriv.release.details import importance
 from jaxpriv.release.reader import Reader
 from jaxpriv.release.study import Study
 from jaxpriv.stats.certificate import certify, sample_of
-from jaxpriv.stats.look_up import draw_words, look_up_leak
+from jaxpriv.stats.draws import draw_words
+from jaxpriv.stats.look_up import look_up_leak
 
 _MARGIN = 0.5  # Of the slack, for what people who did not shape or pick the code will add.
 

@@ -1,22 +1,15 @@
 """What look-up tables, the best attackers of a finite code, get out of its words."""
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 
+from jaxpriv.stats.draws import draw_words
 from jaxpriv.stats.leak import MIN_PEOPLE_TO_PASS, Cells, estimate_leak
 from jaxpriv.stats.splits import FOLDS, combine, split_by_person
 
 _REPEATS = 4
 _COINS = 200
 _PRIOR_ROWS = 20  # Draws a small cell towards the words of its whole combination.
-
-
-def draw_words(chances: Any, draws: Any) -> Any:
-    """The word that each row's uniform draw falls on, for NumPy's arrays or JAX's."""
-    upto = chances.cumsum(axis=1)
-    return (upto[:, :-1] <= draws[:, None] * upto[:, -1:]).sum(axis=1)
 
 
 def look_up_leak(chances: np.ndarray, cells: Cells, rng: np.random.Generator) -> float:

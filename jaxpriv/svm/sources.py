@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxpriv.data.columns import Column
 from jaxpriv.data.dataset import load_dataset, open_source
-from jaxpriv.data.images import Progress
 from jaxpriv.data.splits import TEST, stated_split
 from jaxpriv.data.tables import fold
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import Progress
 from jaxpriv.svm.image_features import SIDE
 
 # By a checksum of the images' sum, which no name or order changes. With each goes the value of a

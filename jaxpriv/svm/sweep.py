@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from jaxpriv.data.images import Progress
+from jaxpriv.progress import Progress
 from jaxpriv.svm.estimator import PrivateSVC
 from jaxpriv.svm.inputs import KERNELS, Bounds
 from jaxpriv.svm.mechanism import gaussian_epsilon, gaussian_mu

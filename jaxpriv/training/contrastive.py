@@ -15,7 +15,6 @@ from jaxpriv.models.resnet import ResNet
 from jaxpriv.training.defence import read_classes
 from jaxpriv.training.state import Batch, Columns, Metrics, State, Step, combine, descend, new_state
 
-
 _PRIVATE_SHARE = 0.5  # Of a target's say in the loss.
 
 

@@ -98,3 +98,8 @@ def test_bad_input_gets_one_message_and_changes_nothing(home, capsys, command, c
 def test_help_needs_no_heavy_import():
     code = "import sys, jaxpriv.cli; print({'jax', 'numpy', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_using_a_run_needs_none_of_the_attackers_libraries():
+    code = "import sys, jaxpriv.pipeline; print({'sklearn', 'scipy.stats'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxpriv.stats.draws import draw_words
 from jaxpriv.stats.leak import Cells
-from jaxpriv.stats.look_up import draw_words, leak_by_luck, leak_of_several, look_up_leak
+from jaxpriv.stats.look_up import leak_by_luck, leak_of_several, look_up_leak
 
 
 def noisy_secret(people, rows_each, right):

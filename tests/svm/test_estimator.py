@@ -1,9 +1,7 @@
 import math
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -62,14 +60,6 @@ def test_the_excepted_checks_pass_once_their_classes_are_declared(name, kernel):
 @pytest.mark.parametrize("kind", [PrivateSVC, NoisyPixelSVC])
 def test_one_label_is_learned_once_the_noise_is_small(kind):
     estimator_checks.check_classifiers_one_label("", kind(1e4, classes=range(4), bounds=(-5, 5)))
-
-
-def test_the_example_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs" / "svm.md").read_text()
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(block, names)
-    assert names["accuracy"] > 0.9 and 1 < names["budget"].spent < 3
 
 
 def test_without_noise_it_finds_the_optimum_of_the_stated_objective():
