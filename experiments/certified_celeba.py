@@ -239,12 +239,13 @@ def plot(rows: dict[str, list[dict[str, float]]], work: Path) -> None:
     figure, axes = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
     for axis, key, title in zip(axes, ("leak", "bound"), ("Measured", "Certified"), strict=True):
         for name, of_pass in OTHERS.items():
-            (line,) = axis.plot(means(key), means(name), "o:", label=name)
+            (line,) = axis.plot(means(key), means(name), "o", label=name)
             axis.axhline(100 * of_pass, color=line.get_color(), linewidth=0.7)
         for name, x, y in zip(rows, means(key), means("Attractive"), strict=True):
-            axis.annotate(name, (x, y), (3, -9), textcoords="offset points", fontsize=7)
+            axis.annotate(name.split()[0], (x, y), (3, -9), textcoords="offset points", fontsize=7)
         axis.set_xlabel(f"{title} leak of Male (%)")
     axes[0].set_ylabel("Gain kept (%). Lines: PASS")
+    figure.suptitle("Codes with 0 to 6 bits of detail", fontsize=10)
     axes[1].legend(fontsize=8)
     figure.savefig(work / "certified-trade-off.png", dpi=100)
 

@@ -37,7 +37,8 @@ def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Arr
     """
     encoder = ResNet(config.encoder.architecture)
     views = [pixels, pixels[:, :, ::-1]] if config.encoder.augmentation.flip else [pixels]
-    return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
+    with jax.default_matmul_precision("highest"):
+        return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
 
 
 _pixel_features = jax.jit(pixel_features, static_argnums=0)

@@ -25,6 +25,7 @@ _PRICE_OF_LEAK = 0.5
 # Bits may take the certificate this far above chance, or BUDGET above that of the labels.
 _WIDEST_CERTIFICATE = 0.09
 _MOST_COINCIDENCE = 1e-5
+_FARTHEST = 1e15  # Standard deviations, whose square float32 still holds.
 _MOST_BITS = 6
 _MOST_COUNTS = 2**24  # Combinations × private classes × words.
 
@@ -63,6 +64,8 @@ def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int)
 
     The targets' accuracy comes first, and bits of detail take what budget is left.
     """
+    if len(faulty := np.flatnonzero(~(np.abs(study.features).max(axis=1) < _FARTHEST))):
+        raise JaxprivError(f"Row {faulty[0]} is too far from the training rows.")
     rng = np.random.default_rng([seed, 2])
     training, validation = (
         Seen.read(study, reader, study.enough_rows(part, seed)) for part in (TRAIN, VALIDATION)

@@ -22,6 +22,7 @@ _ATTEMPTS, _LEAST_WORTH = 4, 0.5
 # less, or the bit would be bent to fit them; were they free, it would drift towards the secret.
 _PRICE_OF_ANY, _PRICE_BEYOND_CHANCE = 30.0, 200.0
 _SCALE_RANGE = 3.0
+_NOTHING = 1e-4  # A spread that only rounding has left.
 
 
 def fit_details(
@@ -34,6 +35,8 @@ def fit_details(
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A code's ``projection`` and ``offsets``. Any first few of the bits are a code too.
+
+    There are fewer than ``bits`` if the features have no more to tell safely.
 
     Args:
         features: Standardised.
@@ -48,10 +51,12 @@ def fit_details(
     for bit in range(bits):
         centres = _means(values, words, label_words << bit)
         rest = values - centres[words]
-        rest /= (size := np.sqrt(np.mean(np.sum(rest**2, axis=1))) + 1e-12)
+        rest /= (size := np.sqrt(np.mean(np.sum(rest**2, axis=1))) + _NOTHING)
         strata = make_strata(cells, words)
         for _ in range(_ATTEMPTS):
-            start = _clearest_split(rest @ allowed, rng)
+            if size * np.std(usable := rest @ allowed) < _NOTHING:
+                return projection[:, :bit], offsets[:bit]
+            start = _clearest_split(usable, rng)
             direction, shift, worth = map(np.asarray, _refine(rest, start, strata))
             if worth >= _LEAST_WORTH:
                 break

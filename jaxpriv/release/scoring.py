@@ -16,7 +16,7 @@ from jaxpriv.release.reader import Reader
 from jaxpriv.release.study import Study
 from jaxpriv.stats.certificate import certify, sample_of
 from jaxpriv.stats.draws import draw_words
-from jaxpriv.stats.look_up import look_up_leak
+from jaxpriv.stats.look_up import hindsight_leak, look_up_leak
 
 _MARGIN = 0.5  # Of the slack, for what people who did not shape or pick the code will add.
 
@@ -75,9 +75,10 @@ def score(study: Study, code: Code, rows: np.ndarray, chances: np.ndarray, seed:
         rehearsal = certify(sample, pilot=sample)
         # More test people narrow only the slack, since this sample's luck may be a real leak.
         scale = math.sqrt(rehearsal.people / (study.people(study.rows(TEST)).max() + 1))
-        shown = (rehearsal.bound or 1.0) - rehearsal.slack - chance
-        slack = rehearsal.slack * scale * (1 + _MARGIN)
-        forecasts.append(Forecast(chance, chance + shown * max(scale, 1) + slack))
+        shown = max(0.0, (rehearsal.bound or 1.0) - rehearsal.slack - chance)
+        bound = chance + shown * max(scale, 1) + rehearsal.slack * scale * (1 + _MARGIN)
+        bound = max(bound, hindsight_leak(chances, cells)) if rehearsal.bound else 1.0
+        forecasts.append(Forecast(chance, bound))
     return Candidate(
         code,
         float(np.take_along_axis(chances @ book, right_columns, axis=1).mean()),

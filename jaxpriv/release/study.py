@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpriv.data.splits import TEST
 from jaxpriv.stats.leak import Cells
-from jaxpriv.stats.splits import combine, first_rows, number_rows, sample_people
+from jaxpriv.stats.splits import combine, first_rows, number_rows, relate_rows, sample_people
 from jaxpriv.training.state import Columns
 
 _MOST_ROWS = 20_000  # In any one fit or comparison.
@@ -43,10 +44,19 @@ class Study(NamedTuple):
         return rows[sample_people(self.people(rows), _MOST_ROWS, np.random.default_rng(seed))]
 
     def coincidence(self, rows: np.ndarray) -> float:
-        """About the chance that two of these people have equal rows."""
-        value = number_rows(self.features[rows])
-        people = np.bincount(value[first_rows(combine(value, self.people(rows)))])
-        return float(people @ (people - 1) / len(rows) ** 2)
+        """The chance that one row each of two of these people are equal."""
+        value, person = number_rows(self.features[rows]), self.people(rows)
+        share = 1 / np.bincount(person)[person]
+        of_all, of_each = np.bincount(value, share), np.bincount(combine(value, person), share)
+        return float(of_all @ of_all - of_each @ of_each) / (person.max() + 1) ** 2
+
+    def new_test_rows(self) -> np.ndarray:
+        """The test rows, less those of people who have a copy of another person's record."""
+        person = self.people(np.arange(len(self.split)))
+        labels = combine(*self.targets.T, *self.private.T)
+        record = relate_rows(self.features, labels, None).record
+        owners = np.bincount(record[first_rows(combine(record, person))])
+        return np.flatnonzero((self.split == TEST) & ~np.isin(person, person[owners[record] > 1]))
 
     def secrets(self, rows: np.ndarray) -> list[Cells]:
         """The cells of each private column and, if there are several, last of all of them."""

@@ -68,7 +68,8 @@ def headline(figures: Mapping[str, Any]) -> tuple[str, str]:
         if found["bound"] is not None
     ]
     if bounds:
-        sentence += f". With 95% confidence, no attacker gets above {_listed(bounds, 'and')}"
+        limits = _listed(bounds, "and")
+        sentence += f". The certified limit on one template's leak, beyond the targets, is {limits}"
     return verdict, f"{sentence[0].upper()}{sentence[1:]}."
 
 

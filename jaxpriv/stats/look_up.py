@@ -12,37 +12,56 @@ _COINS = 200
 _PRIOR_ROWS = 20  # Draws a small cell towards the words of its whole combination.
 
 
+class _Tables:
+    """Weighted counts of words by cell.
+
+    As in the audit, cells that cannot be tested are left out, and the gain among the others is
+    rescaled so that chance is 1 / classes.
+    """
+
+    def __init__(self, chances: np.ndarray, cells: Cells) -> None:
+        self.rows, self._chances = np.flatnonzero(cells.tested), chances
+        used, place = np.unique(cells.combination[self.rows], return_inverse=True)
+        self._testable = cells.testable[used]
+        self.cell = place * cells.classes + cells.secret[self.rows]
+        self._chance, local_chance = 1 / cells.classes, 1 / self._testable.sum(axis=1)[place]
+        self._weight = cells.weights(self.rows) * (1 - self._chance) / (1 - local_chance)
+        self._hits_by_guessing = self._weight @ local_chance
+
+    def count(self, some: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Of some of `rows`: (combinations, classes, words)."""
+        entries = self._weight[some], (self.cell[some], self.rows[some])
+        members = sparse.csr_array(entries, (self._testable.size, len(self._chances)))
+        return (members @ self._chances).reshape(*self._testable.shape, self._chances.shape[1])
+
+    def hits(self, learnt: np.ndarray, scored: np.ndarray) -> float:
+        shares = learnt / (learnt.sum(axis=2, keepdims=True) + 1e-12)
+        guess = np.where(self._testable[:, :, None], shares, -1).argmax(axis=1, keepdims=True)
+        return np.take_along_axis(scored, guess, axis=1).sum()
+
+    def leak(self, hits: float) -> float:
+        # Guessing is open to any attacker.
+        return float(self._chance + np.maximum(hits - self._hits_by_guessing, 0))
+
+
 def look_up_leak(chances: np.ndarray, cells: Cells, rng: np.random.Generator) -> float:
     """The leak to cross-fitted tables, averaged over the code's draws and over several splits.
 
-    ``chances`` holds each row's chance of every word. As in the audit, cells that cannot be tested
-    are left out, and the gain among the others is rescaled so that chance is 1 / classes.
+    ``chances`` holds each row's chance of every word.
     """
-    chance, rows = 1 / cells.classes, np.flatnonzero(cells.tested)
-    if not len(rows):
-        return chance
-    used, place = np.unique(cells.combination[rows], return_inverse=True)
-    testable, cell = cells.testable[used], place * cells.classes + cells.secret[rows]
-    local_chance = 1 / testable.sum(axis=1)
-    weight = cells.weights(rows) * (1 - chance) / (1 - local_chance[place])
+    tables, hits = _Tables(chances, cells), 0.0
+    everybody, person = tables.count(), np.unique(cells.person[tables.rows], return_inverse=True)[1]
+    for _ in range(_REPEATS if len(person) else 0):
+        for split in split_by_person(person, tables.cell, rng, FOLDS):
+            scored = tables.count(split.test)
+            hits += tables.hits(np.maximum(everybody - scored, 0), scored) / _REPEATS
+    return tables.leak(hits)
 
-    def table(some: np.ndarray) -> np.ndarray:
-        members = sparse.csr_array(
-            (weight[some], (cell[some], rows[some])), (testable.size, len(chances))
-        )
-        return (members @ chances).reshape(*testable.shape, -1)
 
-    everybody, hits = table(np.arange(len(rows))), 0.0
-    person = np.unique(cells.person[rows], return_inverse=True)[1]
-    for _ in range(_REPEATS):
-        for split in split_by_person(person, cell, rng, FOLDS):
-            scored = table(split.test)
-            learnt = np.maximum(everybody - scored, 0)
-            learnt /= learnt.sum(axis=2, keepdims=True) + 1e-12
-            guess = np.where(testable[:, :, None], learnt, -1).argmax(axis=1, keepdims=True)
-            hits += np.take_along_axis(scored, guess, axis=1).sum() / _REPEATS
-    # Guessing is open to any attacker.
-    return chance + max(0.0, float(hits - weight @ local_chance[place]))
+def hindsight_leak(chances: np.ndarray, cells: Cells) -> float:
+    """The leak of these very rows to the table that suits them best."""
+    tables = _Tables(chances, cells)
+    return tables.leak(tables.hits(tables.count(), tables.count()))
 
 
 def leak_of_several(

@@ -11,8 +11,13 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
+from jaxpriv.data.splits import TEST, VALIDATION
 from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.models.batching import standardise
+from jaxpriv.release.certification import certify_code
+from jaxpriv.release.study import Study
 from jaxpriv.release.transformer import CertifiedTemplates
+from jaxpriv.training.state import Columns
 
 ROWS, NEW_ROWS = 8000, 60_000
 MIXING = np.linalg.qr(np.random.default_rng(0).normal(size=(12, 12)))[0]
@@ -85,6 +90,32 @@ def test_features_that_repeat_between_people_leave_nothing_to_the_key():
     assert true_leak(templates, target, secret) < fitted.bounds_[0]
     fitted.key_ = bytes(32)
     np.testing.assert_array_equal(fitted.transform(x), templates)
+
+
+def test_copies_of_a_record_are_not_counted_as_people():
+    x, target, secret, _ = (column.repeat(40, axis=0) for column in population(ROWS // 40, 1))
+    with pytest.raises(LimitNotMetError, match="copies of other people's rows"):
+        CertifiedTemplates(0.9).fit(x, target, private=secret, groups=range(ROWS))
+
+
+def test_a_few_people_with_many_rows_cannot_hide_behind_the_rest(fitted):
+    x, target, secret, _ = population(ROWS, 1)
+    rows = fitted.test_rows_[:12]  # Their first bit gives them away.
+    secret[rows] = fitted.transform(x[rows])[:, 2] > 0
+    person = np.append(np.arange(ROWS), rows.repeat(200))
+    split = np.where(np.isin(person, fitted.test_rows_), TEST, VALIDATION)
+    scaled = standardise(fitted.scaler_, x[person])
+    labels = target[person, None], secret[person, None], Columns((2,), (2,))
+    study = Study(scaled, np.ones(12), *labels, person, split)
+    assert certify_code(study, fitted.coder_, None, 0)[0].bound > 0.7
+
+
+@pytest.mark.parametrize("varying", [0, 1])
+def test_features_with_nothing_more_to_tell_get_a_code_that_works(varying):
+    x, target, secret, _ = population(ROWS, 1)
+    x = np.column_stack([target + 3 * secret + x[:, 0] / 10, np.ones((ROWS, 11))]) * varying
+    fitted = CertifiedTemplates().fit(x, target, private=secret, groups=range(ROWS))
+    assert np.isfinite(fitted.transform(x)).all() and fitted.bounds_[0] < 0.6
 
 
 def test_a_missed_limit_leaves_it_unfitted(fitted):
