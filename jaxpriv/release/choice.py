@@ -22,7 +22,7 @@ BUDGET = 0.02  # How far above chance the leak may be, where the user sets no li
 
 # In accuracy. The labels are balanced on the people who score them, so new people will show more.
 _PRICE_OF_LEAK = 0.5
-# Bits may take the certificate this far above chance, or BUDGET above that of the labels.
+# Bits after the first may take the certificate this far above chance, or BUDGET above the labels'.
 _WIDEST_CERTIFICATE = 0.09
 _MOST_COINCIDENCE = 1e-5
 _FARTHEST = 1e15  # Standard deviations, whose square float32 still holds.
@@ -79,7 +79,7 @@ def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int)
         # Tables from few people miss a small leak over many words, so a code also gets no more
         # bits than the training people can balance.
         leak = max(each.excess, luck * math.sqrt(each.code.bits)) - BUDGET
-        if not each.code.bits:
+        if each.code.bits <= 1:
             return leak
         widths = (
             now.bound - max(now.chance + _WIDEST_CERTIFICATE, was.bound + BUDGET)
