@@ -8,9 +8,9 @@ import numpy as np
 from jaxpriv import pipeline
 from jaxpriv.data.cache import digest
 from jaxpriv.data.columns import Column
-from jaxpriv.data.images import Progress
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline.examples import Examples
+from jaxpriv.progress import Progress
 from jaxpriv.stats.splits import sample_people
 
 Dataset = Literal["celeba", "fashion-mnist", "digits"]
@@ -47,7 +47,8 @@ def load(dataset: Dataset, data: str | None, size: int | None, progress: Progres
 def sample(examples: Examples, count: int) -> Examples:
     """At most so many rows, drawn at random, each in the split that it had."""
     people = np.arange(len(examples.inputs)) if examples.groups is None else examples.groups
-    rows = sample_people(people, count, np.random.default_rng(0))
+    # Not the split's seed: the same shuffle would put the held-out rows first.
+    rows = sample_people(people, count, np.random.default_rng(1))
 
     def taken(columns: dict[str, Column]) -> dict[str, Column]:
         return {name: Column(c.codes[rows], c.classes) for name, c in columns.items()}

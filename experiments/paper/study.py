@@ -11,9 +11,9 @@ import numpy as np
 from jaxpriv.audit.gan import GanAttack
 from jaxpriv.config import Config
 from jaxpriv.data.cache import digest
-from jaxpriv.data.images import Progress
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
 from jaxpriv.pipeline.examples import Examples
+from jaxpriv.progress import Progress
 from jaxpriv.runs.folder import claim_run
 from jaxpriv.stats.splits import Split
 from jaxpriv.training import loop

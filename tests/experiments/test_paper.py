@@ -6,31 +6,29 @@ import jax
 import numpy as np
 import pytest
 
+from experiments.paper import __main__ as command
 from experiments.paper import datasets, figures, measures, tables
 from experiments.paper.methods import Row, share
 from experiments.paper.study import Study, kept
 from jaxpriv.config import Schedule, preset
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import quiet
 
 PLAIN, DEFENDED = Row("features", "supcon"), Row("adversary", "supcon", 10)
-
-
-def silent(task, done, total):
-    pass
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     config = preset("quick", "both")
     config = config.replace(
-        encoder=config.encoder.replace(schedule=Schedule(1, 32, "sgd", 0.01, 0.0)),
-        defence=config.defence.replace(schedule=Schedule(15, 64, "adamw", 0.003, 0.0)),
+        encoder=config.encoder.replace(schedule=Schedule(1, 64, "sgd", 0.01, 0.0)),
+        defence=config.defence.replace(schedule=Schedule(8, 64, "adamw", 0.003, 0.0)),
     )
-    examples = datasets.sample(datasets.load("digits", None, None, silent), 700)
+    examples = datasets.sample(datasets.load("digits", None, None, quiet), 700)
     out = tmp_path_factory.mktemp("paper")
     # At this size, compiling takes longer than running.
     jax.config.update("jax_disable_most_optimizations", True)
-    yield Study(examples, config, None, out, jax.devices()[:1], silent)
+    yield Study(examples, config, None, out, jax.devices()[:1], quiet)
     jax.config.update("jax_disable_most_optimizations", False)
 
 
@@ -56,6 +54,15 @@ def test_rows_share_an_encoder_and_the_noise_has_its_stated_size(study):
         share(study, row, 0)["templates"] for row in (PLAIN, Row("noisy_features", "supcon"))
     )
     assert np.std(noisy - plain) == pytest.approx(0.5, rel=0.02)
+
+
+def test_the_certified_row_keeps_the_target_in_a_finite_code(study):
+    assert measures.utility(study, tables.CERTIFIED, 0)["accuracy"] > 0.8
+    assert set(np.unique(share(study, tables.CERTIFIED, 0)["templates"])) <= {-1, 0, 1}
+
+
+def test_a_sample_keeps_the_proportions_of_the_split(study):
+    assert np.bincount(study.examples.split) / 700 == pytest.approx([0.7, 0.15, 0.15], abs=0.04)
 
 
 def test_the_figures_draw_every_line(study):
@@ -91,7 +98,8 @@ def test_seeds_are_summarised_by_mean_and_standard_deviation():
     assert tables.summarise(column, found[:1]) == "50.0 (48.0 to 52.0)"
 
 
-@pytest.mark.parametrize(("dataset", "data"), [("celeba", None), ("digits", "photos")])
-def test_data_that_does_not_go_with_the_data_set_is_refused(dataset, data):
+@pytest.mark.parametrize("options", [[], ["--dataset", "digits", "--data", "photos"]])
+def test_the_command_refuses_data_that_does_not_go_with_the_data_set(options, monkeypatch):
+    monkeypatch.setattr(command, "start_jax", lambda: None)  # It would outlast the test.
     with pytest.raises(JaxprivError, match="--data"):
-        datasets.load(dataset, data, None, silent)
+        command.app(["table1", *options], standalone_mode=False)
