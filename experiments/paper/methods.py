@@ -8,7 +8,7 @@ import numpy as np
 
 from experiments.paper.deep_obfuscator import deep_obfuscator_stage
 from experiments.paper.study import Arrays, Study, kept
-from jaxpriv.config import Config, ContrastiveLoss, DefenceConfig
+from jaxpriv.config import Config, ContrastiveLoss, DefenceConfig, EncoderConfig
 from jaxpriv.models.batching import (
     finite_templates,
     fit_scaler,
@@ -27,6 +27,9 @@ from jaxpriv.release.study import Study as CodeStudy
 from jaxpriv.training import defence
 from jaxpriv.training.stages import Labels, defence_stage, encoder_stage
 from jaxpriv.training.state import State
+
+# The certified default has an encoder of its own, which learns the secret too.
+Encoder = Literal[ContrastiveLoss, "certified"]
 
 # Standard deviations: in grey levels, and in units of each feature's own.
 IMAGE_NOISE, FEATURE_NOISE = 16.0, 0.5
@@ -88,7 +91,7 @@ def train_defence(
 
 
 @kept
-def encoded(study: Study, loss: ContrastiveLoss) -> Arrays:
+def encoded(study: Study, loss: Encoder) -> Arrays:
     return {"features": _encode(study, _encoder(study, loss), None)}
 
 
@@ -124,13 +127,14 @@ def deep_obfuscator(study: Study, row: Row) -> Arrays:
 def certified(study: Study, row: Row, seed: int) -> Arrays:
     """The stages of a default ``jaxpriv train``, with seeded draws in place of its secret key."""
     examples, labels = study.examples, study.labels
-    default = DefenceConfig(schedule=study.config.defence.schedule)
-    config = study.config.replace(defence=default, seed=seed)
-    features = encoded(study, row.loss)["features"]
+    config = _default(study).replace(seed=seed)
+    features = encoded(study, "certified")["features"]
     scaler = fit_scaler(features[study.split.train])
     features = standardise(scaler, features)
     state = study.fit(defence_stage(config, features, examples.inputs, labels), f"{row}-{seed}")
-    reader = Reader(state.params["classifier"], defence.read_classes(default, labels.columns))
+    reader = Reader(
+        state.params["classifier"], defence.read_classes(config.defence, labels.columns)
+    )
     rows = CodeStudy(features, scaler["scale"], *labels[:3], examples.groups, examples.split)
     coder = Coder(reader, choose_code(rows, reader, None, seed).chosen.code)
     draws = np.random.default_rng(seed).random(len(features), np.float32)
@@ -145,8 +149,17 @@ def certified(study: Study, row: Row, seed: int) -> Arrays:
     }
 
 
-def _encoder(study: Study, loss: ContrastiveLoss | None) -> State:
-    config = study.config.replace(encoder=study.config.encoder.replace(loss=loss))
+def _default(study: Study) -> Config:
+    return study.config.replace(
+        encoder=study.config.encoder.replace(loss=EncoderConfig.loss),
+        defence=DefenceConfig(schedule=study.config.defence.schedule),
+    )
+
+
+def _encoder(study: Study, loss: Encoder | None) -> State:
+    config = _default(study)
+    if loss != "certified":
+        config = study.config.replace(encoder=study.config.encoder.replace(loss=loss))
     return study.fit(encoder_stage(config, study.examples.inputs, study.labels), str(loss))
 
 

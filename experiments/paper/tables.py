@@ -9,7 +9,7 @@ from experiments.paper import measures
 from experiments.paper.methods import Row
 from experiments.paper.study import Arrays, Study
 
-CERTIFIED = Row("certified", "supcon")
+CERTIFIED = Row("certified")
 
 
 class Line(NamedTuple):
