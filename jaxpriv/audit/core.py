@@ -18,6 +18,7 @@ from jaxpriv.stats.splits import FOLDS, Rows, relate_rows, sample_people
 
 _MAP_POINTS = 500
 _MAP_COLUMNS = 32
+_LEAST_TARGET_GAIN = 0.03
 
 
 def audit(
@@ -95,6 +96,12 @@ def audit(
         accuracy[name] = attribute.target_accuracy(views, rows, kept[name], stream(1), tick)
 
     notes = _describe_rows(rows, people is not None)
+    gains = [accuracy[name] - attribute.majority_share(kept[name]) for name in to_read]
+    if gains and max(gains) < _LEAST_TARGET_GAIN:
+        notes.append(
+            "The features tell next to nothing of the targets. If the rows and the labels are in "
+            "different orders, as templates without their .rows.csv are, this audit shows nothing."
+        )
     linking = None if people is None else link_people(views, rows, combination, stream(2))
     if people is not None and linking is None:
         notes.append(f"Linking needs {MIN_LINKED_PEOPLE} people with two different rows each.")

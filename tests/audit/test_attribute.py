@@ -184,3 +184,11 @@ def test_too_few_rows_never_pass(rng, rows, columns):
 def test_bad_input_is_named(change, message):
     with pytest.raises(JaxprivError, match=message):
         audit(**{"features": np.eye(4), "private": {"s": [0, 1, 0, 1]}} | change)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_rows_in_another_order_than_their_labels_are_pointed_out(rng, shuffled):
+    labels = rng.integers(2, size=(2000, 2))
+    features = labels[rng.permutation(2000)] if shuffled else labels
+    result = audit(features, {"s": labels[:, 0]}, {"t": labels[:, 1]})
+    assert any("different orders" in note for note in result.notes) == shuffled
