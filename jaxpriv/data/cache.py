@@ -74,8 +74,8 @@ def decode_cached(
 ) -> Decoded:
     """Decodes the images that the cache lacks, and maps them all. Every bad file is reported."""
     folder = cache_folder() / "images" / digest([images.origin, preparation])
-    stamps = (key is not None and images.stamp(key) for key in images.keys)
-    key = digest([_VERSION, PIL.__version__, digest(images.names), digest(stamps)])
+    stamps = [key is not None and images.stamp(key) for key in images.keys]
+    key = digest([_VERSION, PIL.__version__, list(images.names), stamps])
     path = folder / f"{key}.pixels"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # These are the user's images.

@@ -1,9 +1,11 @@
 """One labelled, split and decoded dataset, from any source."""
 
+import contextlib
 import dataclasses
+import gc
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,19 @@ class Dataset:
     notes: tuple[str, ...]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A table's many lists would set off full collections, which take a quarter of its reading."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def open_source(
     data: str | Path | None,
     labels: Path | None = None,

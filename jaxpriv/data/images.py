@@ -1,14 +1,19 @@
 """Listing the images of a folder, a zip or some files, and decoding them on every core."""
 
+import collections
 import dataclasses
+import functools
+import operator
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import joblib
 import numpy as np
+from joblib.externals import loky
 
 from jaxpriv.data import celeba
 from jaxpriv.data.names import is_hidden, is_image_name, match_names
@@ -16,7 +21,11 @@ from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepa
 from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.errors import JaxprivError
 
-_BLOCK_BYTES = 2**26
+# Some rows, the pixels of the good ones, and why each of the others is bad.
+Block = tuple[range, np.ndarray, dict[int, str]]
+
+_BLOCK_BYTES, _CHUNK_BYTES = 2**24, 2**22
+_CHUNKS_AHEAD = 4  # For each worker.
 # Threads take turns at the Python around each decoder call, which holds back more than a few cores.
 # Processes do not, but starting them pays only for many images.
 _THREADS_UP_TO = 4
@@ -149,25 +158,30 @@ def _members(path: Path) -> ImageSet:
         return archive.read(member)
 
     # The archive's size and time make a repaired download count as changed.
-    status = path.stat()
+    whole = f"{path.stat().st_size} {path.stat().st_mtime_ns}"
     return ImageSet(
         str(path.resolve()),
         names,
         [members[name] for name in names],
         fetch,
-        stamp=lambda member: f"{member.CRC} {status.st_size} {status.st_mtime_ns}",
+        stamp=lambda member: f"{member.CRC} {whole}",
     )
 
 
-def _prepare_all(stored: list[Stored | str], preparation: Preparation) -> list[np.ndarray | str]:
-    prepared = iter(prepare_images([s for s in stored if not isinstance(s, str)], preparation))
-    return [item if isinstance(item, str) else next(prepared) for item in stored]
+def _prepare_chunk(stored: dict[int, Stored | str], preparation: Preparation) -> Block:
+    fetched = {row: item for row, item in stored.items() if not isinstance(item, str)}
+    prepared = prepare_images(list(fetched.values()), preparation)
+    results = stored | dict(zip(fetched, prepared, strict=True))
+    good = [result for result in results.values() if not isinstance(result, str)]
+    return (
+        range(min(stored), max(stored) + 1),
+        np.array(good, np.uint8).reshape(-1, *preparation.shape),
+        {row: why for row, why in results.items() if isinstance(why, str)},
+    )
 
 
-def decode_blocks(
-    images: ImageSet, preparation: Preparation, start: int = 0
-) -> Iterator[tuple[range, np.ndarray, dict[int, str]]]:
-    """Yields some rows, the pixels of the good ones, and why each of the others is bad."""
+def _decode_chunks(images: ImageSet, preparation: Preparation, start: int) -> Iterator[Block]:
+    """Small blocks in order. The workers stay a few ahead of the reader."""
 
     def fetch(row: int) -> Stored | str:
         try:
@@ -175,27 +189,37 @@ def decode_blocks(
         except Exception as error:  # Archives and records raise many kinds of error on damage.
             return str(error)
 
-    def tasks(rows: range) -> Iterator[Any]:
-        chunk, size = [], 0
-        for row in rows:
-            chunk.append(item := fetch(row))
-            size += len(item) if isinstance(item, bytes) else 0
-            if len(chunk) == chunk_rows or size > 2**22 or row == rows[-1]:
-                yield joblib.delayed(_prepare_all)(chunk, preparation)
-                chunk, size = [], 0
-
-    block = int(np.clip(_BLOCK_BYTES // np.prod(preparation.shape), 1, 4096))
     workers = min(joblib.cpu_count(), 32)
-    chunk_rows = int(np.clip(min(block, len(images)) // (8 * workers), 1, 64))
+    ahead = _CHUNKS_AHEAD * workers
+    most = int(np.clip(min(_block_rows(preparation), len(images)) // ahead, 1, 64))
     many = workers > _THREADS_UP_TO and len(images) - start >= _PROCESSES_FROM
-    backend = "loky" if many else "threading"
-    with joblib.Parallel(workers, backend=backend, batch_size=1, max_nbytes=None) as parallel:
-        for first in range(start, len(images), block):
-            rows = range(first, min(first + block, len(images)))
-            results = [result for chunk in parallel(tasks(rows)) for result in chunk]
-            bad = {row: why for row, why in zip(rows, results, strict=True) if isinstance(why, str)}
-            good = [result for result in results if not isinstance(result, str)]
-            yield rows, np.array(good, np.uint8).reshape(-1, *preparation.shape), bad
+    with (loky.ProcessPoolExecutor if many else ThreadPoolExecutor)(workers) as pool:
+        running: collections.deque[Future[Block]] = collections.deque()
+        chunk, size = {}, 0
+        for row in range(start, len(images)):
+            chunk[row] = item = fetch(row)
+            size += len(item) if isinstance(item, bytes) else 0
+            if len(chunk) == most or size > _CHUNK_BYTES or row == len(images) - 1:
+                running.append(pool.submit(_prepare_chunk, chunk, preparation))
+                chunk, size = {}, 0
+            if len(running) > ahead:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+def _block_rows(preparation: Preparation) -> int:
+    return int(np.clip(_BLOCK_BYTES // np.prod(preparation.shape), 1, 4096))
+
+
+def decode_blocks(images: ImageSet, preparation: Preparation, start: int = 0) -> Iterator[Block]:
+    """Decodes the images from ``start`` on, in blocks that are worth a write to the disk."""
+    chunks, most = [], _block_rows(preparation)
+    for chunk in _decode_chunks(images, preparation, start):
+        chunks.append(chunk)
+        if (stop := chunk[0].stop) - start >= most or stop == len(images):
+            _, pixels, bad = zip(*chunks, strict=True)
+            yield range(start, stop), np.concatenate(pixels), functools.reduce(operator.or_, bad)
+            chunks, start = [], stop
 
 
 def report_bad(images: ImageSet, bad: dict[int, str], skip_bad: bool) -> tuple[str, ...]:
@@ -222,7 +246,7 @@ def read_batches(
     names: list[str] = []
     pixels = np.empty((0, *preparation.shape), np.uint8)
     bad: dict[int, str] = {}
-    for rows, block, newly_bad in decode_blocks(images, preparation):
+    for rows, block, newly_bad in _decode_chunks(images, preparation, 0):
         bad |= newly_bad
         if bad and not skip_bad:
             continue

@@ -53,8 +53,9 @@ def test_an_interrupted_pass_goes_on_where_it_stopped(folder, decodes):
         greys(folder, progress=interrupt)
     with next(cache_folder().rglob("*.pixels")).open("ab") as file:
         file.write(b"half a block")
+    decodes.clear()
     assert greys(folder, skip_bad=True).tolist() == [0, 2, 3, 4, 5]
-    assert len(decodes) == 6
+    assert sorted(path.name for path in decodes) == ["4.bmp", "5.bmp"]
     with pytest.raises(JaxprivError, match=r"1\.bmp"):
         greys(folder)
 
