@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,9 @@ if __name__ == "__main__":
         folders = {scale: Path(scratch, str(scale)) for scale in (1, 10)}
         for scale, folder in folders.items():
             folder.mkdir()
-            make_inputs(folder, scale)
+            # A child's peak memory starts from its parent's, so this process must stay small.
+            with ProcessPoolExecutor(1) as process:
+                process.submit(make_inputs, folder, scale).result()
         for title, rows, job in JOBS:
             if any(name in title for name in sys.argv[1:] or [""]):
                 costs = (measure(job.format(rows=s * rows), f) for s, f in folders.items())

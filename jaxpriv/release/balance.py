@@ -37,11 +37,7 @@ def make_strata(cells: Cells, words: np.ndarray | None = None) -> Strata:
     share = counts.sum(axis=1, keepdims=True) / counts.sum() / cells.classes
     weight = (share * trust / np.maximum(counts, 1)).ravel()[cells.cell]
     stratum = combine(cells.combination) if words is None else combine(cells.combination, words)
-    return Strata(
-        jnp.asarray(weight, jnp.float32),
-        jnp.asarray(stratum, jnp.int32),
-        jnp.asarray(combine(stratum, cells.secret), jnp.int32),
-    )
+    return Strata(*jax.device_put([weight, stratum, combine(stratum, cells.secret)]))
 
 
 def chi_squared(chances: Float[Array, "n k"], strata: Strata) -> tuple[Array, Array]:

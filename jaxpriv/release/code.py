@@ -54,6 +54,7 @@ class Code(NamedTuple):
         return Code(labelling, _HARDENING * self.projection, _HARDENING * self.offsets)
 
 
+@jax.jit(static_argnums=1)
 def context(logits: Sequence[Float[Array, "n _"]], target: int) -> Float[Array, "n context"]:
     """A constant, and what the reader believes of every column but one target."""
     others = [jax.nn.softmax(each) for i, each in enumerate(logits) if i != target]

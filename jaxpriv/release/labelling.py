@@ -22,9 +22,9 @@ def fit_labellings(
     logits: Sequence[np.ndarray], targets: np.ndarray, cells: Cells
 ) -> list[list[np.ndarray]]:
     """A `Code.labelling` for each of `STRICTNESS`, from rows that the reader has not seen."""
-    strata, opinions = make_strata(cells), list(map(jnp.asarray, logits))
+    strata = make_strata(cells)
     by_target = [
-        np.asarray(_fit_target(context(opinions, i), opinions[i], truth, strata))
+        np.asarray(_fit_target(context(logits, i), logits[i], truth, strata))
         for i, truth in enumerate(targets.T)
     ]
     return [list(each) for each in zip(*by_target, strict=True)]

@@ -85,8 +85,11 @@ def _lay_out(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Equal rows share one place, and are scattered a little around it so that all show."""
     distinct, place = np.unique(points, axis=0, return_inverse=True)
     distinct = np.pad(distinct, ((0, 0), (0, 1)))
-    if len(distinct) < _MIN_PLACES or points.shape[1] == 1:
+    if points.shape[1] == 1:
         layout = distinct[:, :2]
+    elif len(distinct) < _MIN_PLACES:  # Too few for t-SNE, so they go round a circle.
+        angles = 2 * np.pi * np.arange(len(distinct)) / len(distinct)
+        layout = np.column_stack([np.cos(angles), np.sin(angles)]).round(6)
     else:
         model = TSNE(perplexity=min(25, len(distinct) / 4), max_iter=400, random_state=0)
         layout = model.fit_transform(distinct)

@@ -95,3 +95,9 @@ def test_the_map_keeps_a_code_word_together_and_in_the_frame(words):
     assert places.min() > 0
     assert places.max() < 100
     assert 0 < places[first].std(axis=0).max() < 3
+
+
+def test_every_word_of_a_small_code_has_its_own_place_on_the_map():
+    words = np.array([[1, 0, -1], [1, 0, 1], [0, 1, -1], [0, 1, 1]])
+    (drawn,) = draw_maps(words, {"word": np.array(list("abcd"))})
+    assert len({(x, y) for x, y, _ in drawn.dots}) == 4
