@@ -4,7 +4,6 @@ import dataclasses
 import json
 import secrets
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -39,19 +38,17 @@ def fit_once(
     if run.read_file(CERTIFICATE) is not None:
         return
     settings, names = config.defence, list(private)
+    rivals = RIVALS if settings.rivals else {}
     report = progress or quiet
-    report("Fitting the code", 0, 1)
+    report("Fitting the code", 0, 1 + len(rivals))
     reader = Reader(reader_params, read_classes(settings, study.columns))
-    # Most of each fit is compiling, which takes one core.
-    with ThreadPoolExecutor(len(RIVALS)) as pool:
-        kinds = RIVALS if settings.rivals else {}
-        rivals = {kind: pool.submit(score_rival, kind, study, inputs, config) for kind in kinds}
-        choice = choose_code(study, reader, settings.max_leak, config.seed)
-    points = _points(choice) + [
-        {"name": RIVALS[kind], "kind": "paper", **rival.result()._asdict()}
-        for kind, rival in rivals.items()
-    ]
-    report("Fitting the code", 1, 1)
+    choice = choose_code(study, reader, settings.max_leak, config.seed)
+    points = _points(choice)
+    for done, (kind, name) in enumerate(rivals.items(), 1):
+        report("Fitting the code", done, 1 + len(rivals))
+        rival = score_rival(kind, study, inputs, config)
+        points.append({"name": name, "kind": "paper", **rival._asdict()})
+    report("Fitting the code", 1 + len(rivals), 1 + len(rivals))
 
     coder = Coder(reader, choice.chosen.code)
     bounds = certify_code(study, coder, settings.max_leak, config.seed)

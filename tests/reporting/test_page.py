@@ -73,7 +73,7 @@ def test_images_do_not_pass_on_an_interval_that_allows_a_large_gain():
 
 def test_the_headline_is_as_grave_as_the_worst_finding():
     figures = {
-        "private": {"Age": {"verdict": "no leak found"}},
+        "private": {"Age": {"verdict": "no leak found", "bound": None}},
         "reconstruction": {"ssim_gain_interval": [-0.01, 0.01]},
         "reidentification": None,
     }

@@ -106,7 +106,9 @@ def test_a_batch_that_does_not_divide_is_refused_with_both_numbers():
 def test_a_blind_adversary_knows_the_shares_within_each_target():
     targets, private = np.array([[0, 0, 0, 0, 1, 1]]).T, np.array([[0, 0, 0, 1, 1, 1]]).T
     within, overall = (
-        np.exp(-defence.blind_losses(DefenceConfig(given_targets=given), targets, private))[:, 0]
+        np.exp(-defence.blind_losses(DefenceConfig("both", given_targets=given), targets, private))[
+            :, 0
+        ]
         for given in (True, False)
     )
     np.testing.assert_allclose(within, [0.75, 0.75, 0.75, 0.25, 1, 1], rtol=1e-6)
