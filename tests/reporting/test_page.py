@@ -78,8 +78,9 @@ def test_the_headline_is_as_grave_as_the_worst_finding():
         "reidentification": None,
     }
     assert headline(figures) == ("no leak found", "Newly trained attackers found no leak of Age.")
-    figures["private"]["Sex"] = {"verdict": "too little data"}
+    figures["private"]["Sex"] = {"verdict": "too little data", "bound": 0.6}
     assert headline(figures)[0] == "too little data"
+    assert headline(figures)[1].endswith("beyond the targets, is 60.0% for Sex.")
     figures["reconstruction"] = {"ssim_gain_interval": [0.1, 0.2]}
     verdict, sentence = headline(figures)
     assert verdict == "leak"
