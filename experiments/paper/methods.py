@@ -138,7 +138,7 @@ def certified(study: Study, row: Row, seed: int) -> Arrays:
     rows = CodeStudy(features, scaler["scale"], *labels[:3], examples.groups, examples.split)
     coder = Coder(reader, choose_code(rows, reader, None, seed).chosen.code)
     draws = np.random.default_rng(seed).random(len(features), np.float32)
-    templates = finite_templates(jax.jit(coder.templates), features, draws)
+    templates = finite_templates(coder.templates, features, draws)
     bounds = [
         each.bound for each in certify_code(rows, coder, None, seed) if each.bound is not None
     ]

@@ -158,7 +158,8 @@ def _members(path: Path) -> ImageSet:
         return archive.read(member)
 
     # The archive's size and time make a repaired download count as changed.
-    whole = f"{path.stat().st_size} {path.stat().st_mtime_ns}"
+    status = path.stat()
+    whole = f"{status.st_size} {status.st_mtime_ns}"
     return ImageSet(
         str(path.resolve()),
         names,

@@ -69,12 +69,12 @@ def score(study: Study, code: Code, rows: np.ndarray, chances: np.ndarray, seed:
     rng = np.random.default_rng([seed, 3])  # The same for every code, so luck does not rank them.
     secrets, book = study.secrets(rows), codebook(code)
     right_columns = np.cumsum([0, *code.classes[:-1]]) + study.targets[rows]
-    forecasts = []
+    forecasts, test_people = [], study.people(study.rows(TEST)).max() + 1
     for cells in secrets if study.groups is not None else ():
         sample, chance = sample_of(chances, cells, rng), 1 / cells.classes
         rehearsal = certify(sample, pilot=sample)
         # More test people narrow only the slack, since this sample's luck may be a real leak.
-        scale = math.sqrt(rehearsal.people / (study.people(study.rows(TEST)).max() + 1))
+        scale = math.sqrt(rehearsal.people / test_people)
         shown = max(0.0, (rehearsal.bound or 1.0) - rehearsal.slack - chance)
         bound = chance + shown * max(scale, 1) + rehearsal.slack * scale * (1 + _MARGIN)
         bound = max(bound, hindsight_leak(chances, cells)) if rehearsal.bound else 1.0
