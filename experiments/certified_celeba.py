@@ -2,130 +2,148 @@
 
     python experiments/certified_celeba.py CELEBA_FOLDER [male] [pass] [--work FOLDER]
 
-Each encoder is trained once, with the quick preset, and its features are kept in the work folder.
-The held-out people are then halved at random five times. One half balances and picks the code; the
-other gives the certificate, and is attacked by the whole audit. Figures are means over the five.
+Each setting is first trained by `pipeline.train` with default settings, on the official split. The
+held-out people are then halved at random five times, and the same function runs on each halving
+from that encoder. One half balances and picks the code; the other gives the certificate, and is
+attacked by the whole audit. Figures are means over the five. Runs resume in the work folder.
 """
 
 import argparse
 import dataclasses
+import functools
 import io
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from jaxpriv import pipeline
 from jaxpriv.audit import Audit, audit
+from jaxpriv.audit.results import AttributeLeak
 from jaxpriv.cli.startup import start_jax
 from jaxpriv.config import Config, Defence, preset
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
-from jaxpriv.models.batching import fit_scaler, in_batches, standardise
+from jaxpriv.models.batching import in_batches, standardise
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import encode_pixels
-from jaxpriv.release.certification import certify_code
-from jaxpriv.release.choice import choose_code
-from jaxpriv.release.code import Code, read_labels
+from jaxpriv.pipeline.stages import Trained
+from jaxpriv.release.code import read_labels
 from jaxpriv.release.coder import Coder
-from jaxpriv.release.reader import Reader, train_alone
-from jaxpriv.release.study import Study
-from jaxpriv.stats.look_up import leak_of_several
+from jaxpriv.release.fitting import fit_code
+from jaxpriv.release.reader import train_alone
+from jaxpriv.release.several import leak_of_several
+from jaxpriv.release.study import Population, Study
 from jaxpriv.stats.splits import first_rows
 from jaxpriv.training import defence
-from jaxpriv.training.stages import Labels, defence_stage
+from jaxpriv.training.stages import defence_stage
 
 SPLITS = 5
 OTHERS = {"Mouth_Slightly_Open": 0.67, "Attractive": 0.58, "High_Cheekbones": 0.87}  # PASS's.
+LOOSE_LIMIT = 0.75
+
+Shared = tuple[np.ndarray, np.ndarray]  # Every row's template, and its predicted targets.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Task:
     examples: Examples
-    labels: Labels
     work: Path
 
-    @classmethod
-    def load(cls, data: Path, targets: list[str], private: str, work: Path) -> "Task":
-        examples = pipeline.load_images(data, targets=targets, private=[private])
-        return cls(examples, examples.labels(), work)
+    def run(self, name: str) -> Path:
+        return self.work / "-".join([*self.examples.targets, name])
 
-    def features(self, kind: Defence) -> tuple[np.ndarray, np.ndarray]:
-        """Standardised features, and their spreads, from the encoder that goes with a defence."""
-        if not (file := self.run(kind).with_suffix(".npy")).exists():
-            pipeline.train(self.examples, preset("quick", kind), self.run(kind))
-            np.save(file, self.encode(kind, self.examples.inputs))
-        scaler = fit_scaler((features := np.load(file))[self.labels.rows])
-        return standardise(scaler, features), scaler["scale"]
+    def population(self, split: np.ndarray) -> Population:
+        return Population(self.examples.targets, self.examples.private, self.examples.groups, split)
 
-    def run(self, kind: Defence) -> Path:
-        return self.work / "-".join([*self.examples.targets, kind])
+    @functools.cache  # noqa: B019
+    def train(self, kind: Defence) -> Trained:
+        trained = pipeline.train(self.examples, preset("quick", kind), self.run(kind))
+        print(f"{trained.folder.name}, on the official split:", end=" ")
+        show({"passed" if trained.audit.passed else "no pass": [figures_of(trained.audit)]})
+        return trained
 
     def encode(self, kind: Defence, images: np.ndarray) -> np.ndarray:
-        model = pipeline.load_model(self.run(kind))
-        return encode_pixels(model.config, model.weights["encoder"], in_batches(images))
+        """Standardised features, from the encoder that goes with a defence."""
+        model = self.train(kind).model
+        features = encode_pixels(model.config, model.weights["encoder"], in_batches(images))
+        return standardise(model.weights["scaler"], features)
 
-    def second_stage(self, config: Config, features: np.ndarray) -> dict:
-        return train_alone(defence_stage(config, features, self.examples.inputs, self.labels))
+    @functools.cache  # noqa: B019
+    def features(self, kind: Defence) -> np.ndarray:
+        return self.encode(kind, self.examples.inputs)
 
-    def defend(self, config: Config, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The templates and predictions of one of the paper's defences."""
-        params, classes = self.second_stage(config, features), self.labels.columns.targets
+    def defend(self, config: Config, features: np.ndarray) -> Shared:
+        """With one of the paper's defences."""
+        labels = self.population(self.examples.split).labels
+        params = train_alone(defence_stage(config, features, self.examples.inputs, labels))
         templates = np.asarray(defence.obfuscate(config.defence, params, features))
-        guesses = defence.best_classes(config.defence, classes, params, templates)
+        guesses = defence.best_classes(config.defence, labels.columns.targets, params, templates)
         return templates, np.asarray(guesses)
 
-    def studies(self) -> Iterator[tuple[int, Study, Reader]]:
-        (features, spreads), config = self.features("certified"), preset()
-        params = self.second_stage(config, features)["classifier"]
-        reader = Reader(params, defence.read_classes(config.defence, self.labels.columns))
-        split, people = self.examples.split, self.examples.groups
+    def halvings(self) -> Iterator[tuple[Population, Trained]]:
+        encoder, split, people = preset().encoder, self.examples.split, self.examples.groups
+        frozen = encoder.replace(
+            init=str(self.train("certified").folder),
+            schedule=encoder.schedule.replace(epochs=0, min_steps=0),
+        )
+        config = Config(frozen, preset().defence.replace(rivals=False))
         for seed in range(SPLITS):
             held_out = np.random.default_rng(seed).permutation(np.unique(people[split != TRAIN]))
             half = np.where(np.isin(people, held_out[::2]), VALIDATION, TEST)
             halved = np.where(split == TRAIN, TRAIN, half)
             print(f"Split {seed + 1} of {SPLITS}", file=sys.stderr)
-            yield seed, Study(features, spreads, *self.labels[:3], people, halved), reader
+            examples = dataclasses.replace(self.examples, split=halved)
+            yield self.population(halved), pipeline.train(examples, config, self.run(f"{seed}"))
 
 
-def release(study: Study, reader: Reader, code: Code, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    draws = np.random.default_rng(seed).random(len(study.split), np.float32)
-    templates = np.asarray(Coder(reader, code).templates(study.features, draws))
-    return templates, np.asarray(read_labels(code.classes, templates))
+def figures_of(result: Audit) -> dict[str, float]:
+    (found,), drawn = result.private.values(), result.reconstruction
+    row = {name: score.accuracy for name, score in result.target.items()}
+    row |= {"leak": found.leak, "SSIM": drawn.ssim, "floor": drawn.ssim_floor}
+    if result.code:
+        (certified,) = result.code["private"].values()
+        row |= {"bound": found.bound, "training rows": found.training_leak, "passed": result.passed}
+        row |= {"five photos": certified["leak_of_five"], "bits": result.code["bits"] / 100}
+    return row
 
 
-def attack(
-    study: Study, templates: np.ndarray, *, told: bool = True, images: np.ndarray | None = None
-) -> Audit:
+def release(coder: Coder, features: np.ndarray) -> Shared:
+    draws = np.random.default_rng(0).random(len(features), np.float32)
+    templates = np.asarray(coder.templates(features, draws))
+    return templates, np.asarray(read_labels(coder.code.classes, templates))
+
+
+def predicted_labels(coder: Coder, features: np.ndarray) -> Shared:
+    """The reader's best guesses, which nothing has balanced."""
+    logits = coder.reader.read(features)[: len(coder.code.classes)]
+    guesses = np.column_stack([each.argmax(axis=1) for each in logits])
+    return guesses.astype(np.float32), guesses
+
+
+def attack(population: Population, templates: np.ndarray, *, told: bool = True) -> AttributeLeak:
     """The whole audit on the test people, whose targets the attackers are ``told`` or not."""
-    rows = study.rows(TEST)
-    targets = {str(i): column for i, column in enumerate(study.targets[rows].T) if told}
+    rows, labels = population.rows(TEST), population.labels
+    targets = {str(i): column for i, column in enumerate(labels.targets[rows].T) if told}
     return audit(
         templates[rows],
-        {"secret": study.private[rows, 0]},
+        {"secret": labels.private[rows, 0]},
         targets,
-        groups=study.groups[rows],
-        images=None if images is None else images[rows],
+        groups=population.groups[rows],
         target_accuracy=dict.fromkeys(targets, 0.0),
-    )
+    ).private["secret"]
 
 
-def gain(study: Study, guesses: np.ndarray, truth: np.ndarray) -> float:
+def gain(population: Population, guesses: np.ndarray, truth: np.ndarray) -> float:
     """Accuracy on the test people, less that of the commonest answer."""
-    rows = study.rows(TEST)
+    rows = population.rows(TEST)
     return np.mean(guesses[rows] == truth[rows]) - np.bincount(truth[rows]).max() / len(rows)
 
 
-def certificate(study: Study, reader: Reader, code: Code, seed: int) -> dict[str, float]:
-    (found,) = certify_code(study, Coder(reader, code), None, seed)
-    return {"bound": found.bound, "five photos": found.leak_of_five, "bits": code.bits / 100}
-
-
-def copies(task: Task, study: Study, coder: Coder, seed: int) -> dict[str, float]:
+def copies(task: Task, population: Population, coder: Coder) -> dict[str, float]:
     """The leak from five JPEG copies of one photo, and from its words' exact chances."""
 
     def saved_again(row: int, quality: int) -> np.ndarray:
@@ -134,16 +152,16 @@ def copies(task: Task, study: Study, coder: Coder, seed: int) -> dict[str, float
         )
         return np.asarray(Image.open(file))
 
-    test, qualities = study.rows(TEST), (99, 95, 90, 85, 80)
-    rows = test[first_rows(study.people(test))]
-    images = np.array([saved_again(row, quality) for row in rows for quality in qualities])
-    scaler = pipeline.load_model(task.run("certified")).weights["scaler"]
-    chances = coder.all_chances(standardise(scaler, task.encode("certified", images)))
-    (cells,) = study.secrets(rows.repeat(len(qualities)))
-    exact = np.log(coder.all_chances(study.features) + 1e-4)  # What endless copies would show.
+    test, qualities = population.rows(TEST), (99, 95, 90, 85, 80)
+    photos = test[first_rows(population.people(test))]
+    images = np.array([saved_again(row, quality) for row in photos for quality in qualities])
+    chances, rows = coder.all_chances(task.encode("certified", images)), photos.repeat(5)
+    known = population.labels.targets[rows], np.arange(len(rows))
+    cells, rng = population.cells(*population.secrets, rows), np.random.default_rng(0)
+    exact = np.log(coder.all_chances(task.features("certified")) + 1e-4)  # What endless ones show.
     return {
-        "five copies": leak_of_several(chances, cells, len(qualities), np.random.default_rng(seed)),
-        "endless copies": attack(study, exact).private["secret"].leak,
+        "five copies": leak_of_several(coder.code, chances, *known, cells, 5, rng),
+        "endless copies": attack(population, exact).leak,
     }
 
 
@@ -160,9 +178,10 @@ def keep_male(data: Path, work: Path) -> None:
     import torch
     from concept_erasure import LeaceEraser
 
-    task = Task.load(data, ["Male"], "Young", work)
-    features, train = task.features("none")[0], task.labels.rows
-    secret = torch.tensor(task.labels.private[train, 0])
+    task = Task(pipeline.load_images(data, targets=["Male"], private=["Young"]), work)
+    task.train("certified")
+    features, train = task.features("none"), task.examples.split == TRAIN
+    secret = torch.tensor(task.examples.private["Young"].codes[train])
     eraser = LeaceEraser.fit(torch.tensor(features[train]), secret)
     none = preset("quick", "none")
     peers = {
@@ -172,82 +191,58 @@ def keep_male(data: Path, work: Path) -> None:
     for weight in (1.0, 10.0):
         config = preset("quick", "attribute")
         config = config.replace(defence=config.defence.replace(attribute_weight=weight))
-        peers[f"Algorithm 1, γ = {weight:g}"] = task.defend(config, task.features("attribute")[0])
+        peers[f"Algorithm 1, γ = {weight:g}"] = task.defend(config, task.features("attribute"))
 
     rows = defaultdict(list)
-    for seed, study, reader in task.studies():
-        choice, test = choose_code(study, reader, None, seed), study.rows(TEST)
-        codes = {"Predicted labels": choice.tried[0].code, "Certified": choice.chosen.code}
-        ours = {name: release(study, reader, code, seed) for name, code in codes.items()}
-        for name, (templates, guesses) in (peers | ours).items():
-            images = task.examples.inputs if name == "Certified" else None
-            result = attack(study, templates, images=images)
-            row = {"Male": np.mean(guesses[test] == study.targets[test])}
-            row["leak"] = result.private["secret"].leak
-            if drawn := result.reconstruction:
-                row |= {"SSIM": drawn.ssim, "floor": drawn.ssim_floor}
-            if name in codes:
-                row |= certificate(study, reader, codes[name], seed)
-            if name == "Certified":
-                row |= copies(task, study, Coder(reader, codes[name]), seed)
-            rows[name].append(row)
+    for population, trained in task.halvings():
+        coder, test = trained.model.coder, population.rows(TEST)
+        plain = {"Predicted labels": predicted_labels(coder, task.features("certified"))}
+        for name, (templates, guesses) in (peers | plain).items():
+            accuracy = np.mean(guesses[test] == population.labels.targets[test])
+            rows[name].append({"Male": accuracy, "leak": attack(population, templates).leak})
+        rows["Certified"].append(figures_of(trained.audit) | copies(task, population, coder))
     show(rows)
 
 
 def against_pass(data: Path, work: Path) -> None:
-    task = Task.load(data, ["Smiling", "Young"], "Male", work)
+    task = Task(pipeline.load_images(data, targets=["Smiling", "Young"], private=["Male"]), work)
     others = pipeline.load_images(data, targets=list(OTHERS)).targets
-    unprotected = task.defend(preset("quick", "none"), task.features("none")[0])
+    features = task.features("certified")
+    unprotected = task.defend(preset("quick", "none"), task.features("none"))
 
-    def gains(study: Study, templates: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
-        kept = zip(task.examples.targets, guesses.T, study.targets.T, strict=True)
-        found = {name: gain(study, guess, truth) for name, guess, truth in kept}
-        known = study.split != TEST
+    def gains(population: Population, templates: np.ndarray, guesses: np.ndarray) -> dict:
+        kept = zip(population.targets.items(), guesses.T, strict=True)
+        found = {name: gain(population, guess, truth.codes) for (name, truth), guess in kept}
+        known = population.split != TEST
         for name, column in others.items():
             probe = LogisticRegression(max_iter=300).fit(templates[known], column.codes[known])
-            found[name] = gain(study, probe.predict(templates), column.codes)
-        return found
-
-    def secret_gain(study: Study, templates: np.ndarray) -> float:
-        blind = attack(study, templates, told=False).private["secret"]
-        return blind.accuracy - blind.majority_share
+            found[name] = gain(population, probe.predict(templates), column.codes)
+        blind = attack(population, templates, told=False)
+        return found | {"Male": blind.accuracy - blind.majority_share}
 
     rows = defaultdict(list)
-    for seed, study, reader in task.studies():
-        whole = gains(study, *unprotected) | {"Male": secret_gain(study, unprotected[0])}
+    for population, trained in task.halvings():
+        whole, (weights, coder) = (
+            gains(population, *unprotected),
+            (trained.model.weights, trained.model.coder),
+        )
         rows["Unprotected gains"].append(whole)
-        choice = choose_code(study, reader, None, seed)
-        richest = choice.tried[-1].code
-        codes = {"Certified": choice.chosen.code, "Predicted labels": choice.tried[0].code}
-        codes |= {f"{bits} bits": richest.first_bits(bits) for bits in (0, 1, 2, 4, 6)}
-        for name, code in codes.items():
-            templates, guesses = release(study, reader, code, seed)
-            found = gains(study, templates, guesses)
-            if name == "Certified":
-                found["Male"] = secret_gain(study, templates)
-            row = {column: value / whole[column] for column, value in found.items()}
-            row["leak"] = attack(study, templates).private["secret"].leak
-            rows[name].append(row | certificate(study, reader, code, seed))
+        rows["Certified, as its run reports"].append(figures_of(trained.audit))
+        study = Study(population, features, weights["scaler"]["scale"])
+        loose, certificate = fit_code(study, coder.reader.params, population.limits(LOOSE_LIMIT), 0)
+        ways = {
+            "Certified": release(coder, features),
+            "Predicted labels": predicted_labels(coder, features),
+            f"--max-leak {LOOSE_LIMIT}": release(loose, features),
+        }
+        for name, shared in ways.items():
+            row = {key: value / whole[key] for key, value in gains(population, *shared).items()}
+            rows[name].append(row | {"leak": attack(population, shared[0]).leak})
+        rows[name][-1] |= {
+            "bound": certificate.private["Male"].bound,
+            "bits": loose.code.bits / 100,
+        }
     show(rows)
-    plot({name: splits for name, splits in rows.items() if name.endswith("bits")}, work)
-
-
-def plot(rows: dict[str, list[dict[str, float]]], work: Path) -> None:
-    def means(key: str) -> list[float]:
-        return [100 * np.mean([each[key] for each in splits]) for splits in rows.values()]
-
-    figure, axes = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
-    for axis, key, title in zip(axes, ("leak", "bound"), ("Measured", "Certified"), strict=True):
-        for name, of_pass in OTHERS.items():
-            (line,) = axis.plot(means(key), means(name), "o", label=name)
-            axis.axhline(100 * of_pass, color=line.get_color(), linewidth=0.7)
-        for name, x, y in zip(rows, means(key), means("Attractive"), strict=True):
-            axis.annotate(name.split()[0], (x, y), (3, -9), textcoords="offset points", fontsize=7)
-        axis.set_xlabel(f"{title} leak of Male (%)")
-    axes[0].set_ylabel("Gain kept (%). Lines: PASS")
-    figure.suptitle("Codes with 0 to 6 bits of detail", fontsize=10)
-    axes[1].legend(fontsize=8)
-    figure.savefig(work / "certified-trade-off.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ JOBS = [
     (
         "train, 2 epochs",
         IMAGES,
-        f"train --data photos --labels photos.csv {ROLES} --epochs 2 --out a",
+        f"train --data photos --labels photos.csv {ROLES} --epochs 2 --max-leak 0.9 --out a",
     ),
     ("encode images", IMAGES, "encode a photos --out a.npy"),
     ("export", IMAGES, "export a --out parts"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
@@ -14,6 +15,8 @@ ContrastiveLoss = Literal["nt_xent", "supcon", "unicon", "private_supcon", "priv
 PaperDefence = Literal["both", "attribute", "reconstruction", "none"]
 Defence = Literal["certified", PaperDefence]
 Dependence = Literal["dcor", "hsic"]
+# One limit for every private column, or pairs of a column and its limit. None stands for the rest.
+MaxLeak = float | tuple[tuple[str | None, float], ...] | None
 Optimizer = Literal["sgd", "adamw", "muon"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Preset = Literal["quick", "paper"]
@@ -27,9 +30,20 @@ _OF_OBFUSCATORS = (
 )
 
 
-def check_max_leak(limit: float) -> None:
-    if not 0 <= limit <= 1:
-        raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {limit}.")
+def check_max_leak(limits: Any) -> MaxLeak:
+    """A number, a mapping from columns to numbers or its pairs, in the form that a run stores."""
+    if limits is None:
+        return None
+    if isinstance(limits, Mapping | list | tuple):
+        pairs = [(name, _check_limit(limit)) for name, limit in dict(limits).items()]
+        return tuple(sorted(pairs, key=str)) or None
+    return _check_limit(limits)
+
+
+def _check_limit(limit: Any) -> float:
+    if not (isinstance(limit, numbers.Real) and 0 <= float(limit) <= 1):
+        raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {limit!r}.")
+    return float(limit)
 
 
 class _Settings:
@@ -143,8 +157,8 @@ class DefenceConfig(_Settings):
     """The stage that trains a classifier on frozen features, and any obfuscator before it.
 
     Attributes:
-        max_leak: What a certified run's certificate must show. By default the code is held to a
-            leak near chance on the validation people.
+        max_leak: The limit on the leak of all private columns, or a mapping from some to theirs.
+            A certified run has default limits, and the paper's defences have none.
         rivals: A certified run also trains the paper's defences, for its report's plot.
         reconstruction_weight: γ of the dependence between inputs and templates (Eq. 9).
         attribute_weight: γ of the adversary's loss (Eq. 20).
@@ -161,24 +175,23 @@ class DefenceConfig(_Settings):
     feature_noise: float = 0.5
     template_size: int = 32
     schedule: Schedule = Schedule(10, 128, "adamw", 0.002, 0.01, min_steps=600)
-    max_leak: float | None = None
+    max_leak: MaxLeak = None
     rivals: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("template_size")
-        if self.max_leak is not None:
-            check_max_leak(self.max_leak)
-            if self.kind != "certified":
-                raise JaxprivError(
-                    f"--max-leak needs a certificate; --defence {self.kind} has none."
-                )
+        object.__setattr__(self, "max_leak", check_max_leak(self.max_leak))
         for name in _OF_OBFUSCATORS if self.kind == "certified" else ():
             if getattr(self, name) != getattr(DefenceConfig, name):
                 raise JaxprivError(
                     f"{name} sets the paper's defences, and not the certified one, which is the "
                     "default. Leave it out, or pass --defence both."
                 )
+
+    @property
+    def has_limits(self) -> bool:
+        return self.kind == "certified" or self.max_leak is not None
 
     @property
     def obfuscates(self) -> bool:

@@ -241,7 +241,7 @@ watch() {
     if [[ $state == ready ]]; then state=$(job_state) || state=unknown; fi
     [[ $state == unknown ]] || failures=0
     case $state in
-      0 | 1 | 2) outcome=$state && return ;;
+      0 | 1 | 2 | 70) outcome=$state && return ;;
       running) ;;
       unknown) ((++failures < MAX_FAILED_POLLS)) || die "$SLICE does not answer." ;;
       absent) may_be_billed=false && die "There is no slice $SLICE." ;;
@@ -337,7 +337,7 @@ rehearse() {
 on_exit() {
   local status=$?
   set +e
-  # gcloud fails with 1, which is kept for a leak above --max-leak.
+  # gcloud fails with 1, which is kept for a run that did not pass.
   if ((status == 1 && outcome == 0)); then status=2; fi
   if ((status)) && $delete_on_failure; then
     say "Deleting $SLICE. Run the same command to go on from the last checkpoint."

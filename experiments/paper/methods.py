@@ -18,11 +18,8 @@ from jaxpriv.models.batching import (
 )
 from jaxpriv.models.heads import Adversary
 from jaxpriv.pipeline.model import encode_pixels
-from jaxpriv.release.certification import certify_code
-from jaxpriv.release.choice import choose_code
 from jaxpriv.release.code import read_labels
-from jaxpriv.release.coder import Coder
-from jaxpriv.release.reader import Reader
+from jaxpriv.release.fitting import fit_code
 from jaxpriv.release.study import Study as CodeStudy
 from jaxpriv.training import defence
 from jaxpriv.training.stages import Labels, defence_stage, encoder_stage
@@ -132,16 +129,13 @@ def certified(study: Study, row: Row, seed: int) -> Arrays:
     scaler = fit_scaler(features[study.split.train])
     features = standardise(scaler, features)
     state = study.fit(defence_stage(config, features, examples.inputs, labels), f"{row}-{seed}")
-    reader = Reader(
-        state.params["classifier"], defence.read_classes(config.defence, labels.columns)
-    )
-    rows = CodeStudy(features, scaler["scale"], *labels[:3], examples.groups, examples.split)
-    coder = Coder(reader, choose_code(rows, reader, None, seed).chosen.code)
+    rows = CodeStudy(study.population, features, scaler["scale"])
+    limits = study.population.limits(None)
+    coder, certificate = fit_code(rows, state.params["classifier"], limits, seed)
     draws = np.random.default_rng(seed).random(len(features), np.float32)
     templates = finite_templates(coder.templates, features, draws)
-    bounds = [
-        each.bound for each in certify_code(rows, coder, None, seed) if each.bound is not None
-    ]
+    found = [*certificate.private.values(), certificate.joint]
+    bounds = [each.bound for each in found if each and each.bound is not None]
     return {
         "templates": templates,
         "classifier": read_labels(labels.columns.targets, templates)[:, 0],

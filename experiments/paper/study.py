@@ -14,6 +14,7 @@ from jaxpriv.data.cache import digest
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.progress import Progress
+from jaxpriv.release.study import Population
 from jaxpriv.runs.folder import claim_run
 from jaxpriv.stats.splits import Split
 from jaxpriv.training import loop
@@ -52,8 +53,13 @@ class Study:
         return Split(*(np.flatnonzero(self.examples.split == part) for part in parts))
 
     @functools.cached_property
+    def population(self) -> Population:
+        rows = self.examples
+        return Population(rows.targets, rows.private, rows.groups, rows.split)
+
+    @property
     def labels(self) -> Labels:
-        return self.examples.labels()
+        return self.population.labels
 
     def fit(self, stage: Stage, name: str) -> State:
         """Trains a stage, or goes on from its last checkpoint."""

@@ -19,6 +19,7 @@ from jaxpriv.audit.views import Views
 from jaxpriv.stats.splits import combine
 
 Attacker = Callable[[Lesson], np.ndarray]
+Attackers = Callable[[Views, np.ndarray], dict[str, Attacker]]
 
 _INVERSE_PENALTIES = (3e-4, 2e-3, 1e-2, 1e-1, 1e1)
 _MAX_TREES = 120

@@ -1,18 +1,19 @@
-"""The attribute attack on one private column, and how well the features give a target."""
+"""The attribute attack on private columns, and how well the features give a target."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from jaxpriv.audit.attackers import all_attackers, quick_attackers
+from jaxpriv.audit import questions
+from jaxpriv.audit.attackers import Attackers, quick_attackers
 from jaxpriv.audit.controls import CONTROLS, run_controls
-from jaxpriv.audit.crossfit import cross_fit
-from jaxpriv.audit.inputs import Labels
-from jaxpriv.audit.results import AttributeLeak, Combination, Untested
+from jaxpriv.audit.crossfit import Guesses, cross_fit
+from jaxpriv.audit.inputs import MAX_CLASSES, Coded, Labels
+from jaxpriv.audit.results import AttributeLeak, Combination, TargetScore, Untested
 from jaxpriv.audit.views import Views, make_views
 from jaxpriv.stats import leak
-from jaxpriv.stats.splits import FOLDS, Rows, combine, split_by_person
+from jaxpriv.stats.splits import FOLDS, Rows, combine, first_rows, number_rows, split_by_person
 
 ATTRIBUTE_STEPS = FOLDS + CONTROLS
 
@@ -31,78 +32,132 @@ def combine_labels(columns: Mapping[str, Labels], rows: int) -> np.ndarray:
     return combine(np.zeros(rows, np.int64), *(labels.codes for labels in columns.values()))
 
 
-def attack_attribute(
+def joint_labels(columns: Mapping[str, Labels], rows: int) -> Labels:
+    """The combinations that occur, as the classes of one column."""
+    codes = combine_labels(columns, rows)
+    parts = ([each.classes[k] for k in each.codes[first_rows(codes)]] for each in columns.values())
+    return Labels(codes, [" and ".join(values) for values in zip(*parts, strict=True)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    """Some attackers against one set of features. ``tick`` is called after each fold or control."""
+
+    features: np.ndarray
+    views: Views
+    rows: Rows
+    targets: Mapping[str, Labels]
+    attackers: Attackers
+    tick: Callable[[], None] = lambda: None
+
+    def on(
+        self,
+        private: Labels,
+        rng: np.random.Generator,
+        *,
+        numbers: np.ndarray | None = None,
+        with_controls: bool = True,
+    ) -> AttributeLeak:
+        """Cross-fits every attacker. ``numbers`` are the values behind a column of bins."""
+        secret, chance = private.codes, 1 / len(private.classes)
+        cells, guesses = self._guess(secret, len(private.classes), rng)
+        guess = cells.guess(guesses.log_odds)
+        estimate = leak.estimate_leak(cells, guess)
+
+        measured, controls = bool(cells.tested.any()), {}
+        if measured and with_controls:
+            controls = run_controls(self.features, cells, self.rows, self.attackers, rng, self.tick)
+        warnings = [_FAILED_CONTROL[name] for name, each in controls.items() if not each.passed]
+        if leak.is_below_chance(estimate, chance):
+            warnings.append(_BELOW_CHANCE)
+        if warnings:
+            estimate = estimate._replace(high=1.0)
+
+        threshold = None
+        if numbers is not None:
+            edges = questions.thresholds(numbers, secret)
+            finer = self._guess(np.digitize(numbers, edges), len(edges) + 1, rng)
+            threshold = questions.worst_threshold(*finer, edges)
+        tested, untested = _by_combination(cells, guess, private, self.targets)
+        with_targets = guesses.log_odds + np.log(guesses.rarity + 1e-9)
+        return AttributeLeak(
+            leak=estimate.leak,
+            interval=(estimate.low, estimate.high),
+            chance=chance,
+            bound=None,
+            verdict=leak.verdict(estimate, chance),
+            auc=leak.area_under_curve(cells, guesses.log_odds),
+            accuracy=float(np.mean(guesses.likeliest == secret)),
+            majority_share=majority_share(private),
+            total=leak.balanced_accuracy(secret, with_targets.argmax(axis=1)),
+            targets_alone=leak.balanced_accuracy(secret, guesses.rarity.argmax(axis=1)),
+            worst_combination=max(tested, key=lambda each: each.leak, default=None),
+            combinations=tested,
+            worst_class=questions.worst_class(cells, guesses, private.classes),
+            worst_threshold=threshold,
+            untested=untested,
+            untested_share=float(np.mean(~cells.tested)),
+            attackers={
+                name: leak.estimate_leak(cells, own).leak
+                for name, own in guesses.by_attacker.items()
+                if measured
+            },
+            controls=controls,
+            warnings=warnings,
+        )
+
+    def on_all(
+        self, private: Mapping[str, Labels], rng: np.random.Generator
+    ) -> AttributeLeak | None:
+        """On the combinations of several columns, unless they are too many."""
+        joint = joint_labels(private, len(self.features)) if len(private) > 1 else None
+        if joint is None or len(joint.classes) > MAX_CLASSES:
+            return None
+        return self.on(joint, rng, with_controls=False)  # Each column's have tried the attackers.
+
+    def _guess(
+        self, secret: np.ndarray, classes: int, rng: np.random.Generator
+    ) -> tuple[leak.Cells, Guesses]:
+        combination = combine_labels(self.targets, len(secret))
+        cells = leak.Cells(secret, combination, self.rows.person, classes)
+        splits = split_by_person(cells.person, cells.cell, rng)
+        attackers = self.attackers(self.views, self.rows.value)
+        return cells, cross_fit(attackers, cells, splits, rng, self.tick)
+
+    def read_target(self, target: Labels, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+        """Where a new, simple classifier is right, and whether it beats chance beyond doubt."""
+        blind = dataclasses.replace(self, targets={}, attackers=quick_attackers)
+        cells, guesses = blind._guess(target.codes, len(target.classes), rng)
+        low = leak.estimate_leak(cells, cells.guess(guesses.log_odds)).low
+        return guesses.likeliest == target.codes, low > 1 / cells.classes
+
+
+def measure_leak(
     features: np.ndarray,
-    views: Views,
-    rows: Rows,
-    private: Labels,
-    targets: Mapping[str, Labels],
+    cells: leak.Cells,
     rng: np.random.Generator,
-    tick: Callable[[], None],
-) -> AttributeLeak:
-    """Cross-fits every attacker and the controls. Calls `tick` at most `ATTRIBUTE_STEPS` times."""
-    secret, chance = private.codes, 1 / len(private.classes)
-    combination = combine_labels(targets, len(secret))
-    cells = leak.Cells(secret, combination, rows.person, len(private.classes))
-    splits = split_by_person(rows.person, cells.cell, rng)
-    guesses = cross_fit(all_attackers(views, rows.value), cells, splits, rng, tick)
-    guess = cells.guess(guesses.log_odds)
-    estimate = leak.estimate_leak(cells, guess)
-
-    measured = bool(cells.tested.any())
-    controls = run_controls(features, cells, rows, rng, tick) if measured else {}
-    warnings = [_FAILED_CONTROL[name] for name, control in controls.items() if not control.passed]
-    if leak.is_below_chance(estimate, chance):
-        warnings.append(_BELOW_CHANCE)
-    if warnings:
-        estimate = estimate._replace(high=1.0)
-
-    tested, untested = _by_combination(cells, guess, private, targets)
-    with_targets = guesses.log_odds + np.log(guesses.rarity + 1e-9)
-    return AttributeLeak(
-        leak=estimate.leak,
-        interval=(estimate.low, estimate.high),
-        chance=chance,
-        bound=None,
-        verdict=leak.verdict(estimate, chance),
-        auc=leak.area_under_curve(cells, guesses.log_odds),
-        accuracy=float(np.mean(guesses.likeliest == secret)),
-        majority_share=majority_share(private),
-        total=leak.balanced_accuracy(secret, with_targets.argmax(axis=1)),
-        targets_alone=leak.balanced_accuracy(secret, guesses.rarity.argmax(axis=1)),
-        worst_combination=max(tested, key=lambda each: each.leak, default=None),
-        untested=untested,
-        untested_share=float(np.mean(~cells.tested)),
-        attackers={
-            name: leak.estimate_leak(cells, own).leak
-            for name, own in guesses.by_attacker.items()
-            if measured
-        },
-        controls=controls,
-        warnings=warnings,
+    attackers: Attackers = quick_attackers,
+) -> leak.Estimate:
+    """The leak alone, with no controls. Equal rows are taken for words of a code."""
+    cells = dataclasses.replace(
+        cells, combination=combine(cells.combination), person=combine(cells.person)
     )
-
-
-def target_accuracy(
-    views: Views, rows: Rows, target: Labels, rng: np.random.Generator, tick: Callable[[], None]
-) -> float:
-    """The cross-fitted accuracy of a new, simple classifier. Calls `tick` once per fold."""
-    cells = leak.Cells(target.codes, np.zeros_like(target.codes), rows.person, len(target.classes))
-    splits = split_by_person(rows.person, cells.cell, rng)
-    guesses = cross_fit(quick_attackers(views, rows.value), cells, splits, rng, tick)
-    return float(np.mean(guesses.likeliest == target.codes))
-
-
-def quick_leak(features: np.ndarray, cells: leak.Cells, rng: np.random.Generator) -> float:
-    """The leak to the cheap attackers alone, with no interval and no controls."""
-    cells = dataclasses.replace(cells, combination=combine(cells.combination))
-    attackers = quick_attackers(make_views(features), np.arange(len(features)))
+    ready = attackers(make_views(features), number_rows(features))
     splits = split_by_person(cells.person, cells.cell, rng)
-    guesses = cross_fit(attackers, cells, splits, rng, lambda: None)
-    return leak.estimate_leak(cells, cells.guess(guesses.log_odds)).leak
+    guesses = cross_fit(ready, cells, splits, rng, lambda: None)
+    return leak.estimate_leak(cells, cells.guess(guesses.log_odds))
 
 
-def majority_share(labels: Labels) -> float:
+def score_target(right: np.ndarray, target: Coded, private: Mapping[str, Coded]) -> TargetScore:
+    """From whether each row's prediction is ``right``."""
+    by_class = {
+        name: {each.classes[k]: float(right[each.codes == k].mean()) for k in np.unique(each.codes)}
+        for name, each in private.items()
+    }
+    return TargetScore(float(right.mean()), majority_share(target), by_class)
+
+
+def majority_share(labels: Coded) -> float:
     return float(np.bincount(labels.codes).max() / len(labels.codes))
 
 

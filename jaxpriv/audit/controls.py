@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxpriv.audit.attackers import all_attackers
+from jaxpriv.audit.attackers import Attackers
 from jaxpriv.audit.crossfit import cross_fit
 from jaxpriv.audit.results import Control
 from jaxpriv.audit.views import make_views
@@ -22,6 +22,7 @@ def run_controls(
     features: np.ndarray,
     cells: Cells,
     rows: Rows,
+    attackers: Attackers,
     rng: np.random.Generator,
     tick: Callable[[], None],
 ) -> dict[str, Control]:
@@ -41,9 +42,7 @@ def run_controls(
     split = split_by_person(rows.person, shuffled.cell, rng, folds=3)[0]
 
     def attack(features: np.ndarray, value: np.ndarray) -> tuple[float, float, float]:
-        guesses = cross_fit(
-            all_attackers(make_views(features), value), shuffled, [split], rng, tick
-        )
+        guesses = cross_fit(attackers(make_views(features), value), shuffled, [split], rng, tick)
         return estimate_leak(shuffled, shuffled.guess(guesses.log_odds), split.test)
 
     chance = 1 / cells.classes

@@ -1,24 +1,28 @@
 """The whole audit, on plain arrays."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxpriv.audit import attribute, inputs
+from jaxpriv.audit.attackers import all_attackers
 from jaxpriv.audit.gan import GanAttack
 from jaxpriv.audit.linking import MIN_LINKED_PEOPLE, link_people
+from jaxpriv.audit.name_columns import attack_names
+from jaxpriv.audit.passing import OUT_OF_STEP
 from jaxpriv.audit.reconstruction import MIN_DRAWN_PEOPLE, reconstruct
 from jaxpriv.audit.results import Audit, Exhibits, TargetScore
 from jaxpriv.audit.views import make_views
+from jaxpriv.config import MaxLeak, check_max_leak
 from jaxpriv.errors import JaxprivError
 from jaxpriv.progress import Progress, quiet
+from jaxpriv.stats.limits import resolve_limits
 from jaxpriv.stats.splits import FOLDS, Rows, relate_rows, sample_people
 
 _MAP_POINTS = 500
 _MAP_COLUMNS = 32
-_LEAST_TARGET_GAIN = 0.03
 
 
 def audit(
@@ -28,6 +32,10 @@ def audit(
     *,
     groups: ArrayLike | None = None,
     images: ArrayLike | None = None,
+    max_leak: float | Mapping[str, float] | MaxLeak = None,
+    numbers: Mapping[str, ArrayLike] | None = None,
+    name_columns: Mapping[str, Sequence[str]] | None = None,
+    in_step: bool | None = None,
     gan: GanAttack | None = None,
     seed: int = 0,
     target_accuracy: Mapping[str, float] | None = None,
@@ -42,6 +50,12 @@ def audit(
         targets: The labels shared on purpose. The leak counts only what lies beyond them.
         groups: Each row's person. Splits and intervals then go by person, and linking is tested.
         images: The uint8 images behind the rows, (n, h, w, 1 or 3), for the reconstruction attack.
+        max_leak: A limit for all private columns, or for some by name. With one, the result says
+            whether it ``passed``, and the ``reasons`` if not.
+        numbers: The values behind private columns that are bins, to find their worst threshold.
+        name_columns: Texts that are shared beside the features, such as ids. Each is attacked too.
+        in_step: True if the rows are known to be in their labels' order, and False if they may
+            well not be. Features that give a column away show that they are.
         gan: Adds the paper's generator and discriminator to the quick decoder.
         seed: Decides the splits and the attackers' draws.
         target_accuracy: Accuracies to report for these targets instead of a new classifier's.
@@ -70,13 +84,26 @@ def audit(
     if seed < 0:
         raise JaxprivError(f"The seed must not be negative, got {seed}.")
 
+    chances = {name: 1 / len(each.classes) for name, each in hidden.items()}
+    limit = check_max_leak(max_leak)
+    if limit is not None and not hidden:
+        raise JaxprivError("A limit on the leak needs a private attribute.")
+    limits = None if limit is None else resolve_limits(limit, chances)
+    behind_bins = inputs.check_numbers(numbers or {}, hidden, len(x))
+
     def stream(*key: int) -> np.random.Generator:
         """Separate draws for each attack, so that adding one leaves the others' figures alone."""
         return np.random.default_rng([seed, *key])
 
-    accuracy = {name: float(value) for name, value in (target_accuracy or {}).items()}
-    to_read = [name for name in kept if name not in accuracy]
-    steps = len(hidden) * attribute.ATTRIBUTE_STEPS + len(to_read) * FOLDS + 1
+    scores = {
+        name: TargetScore(float(target_accuracy[name]), attribute.majority_share(each))
+        for name, each in kept.items()
+        if target_accuracy and name in target_accuracy
+    }
+    to_read = [name for name in kept if name not in scores]
+    has_joint = limits is not None and len(hidden) > 1
+    fits = len(to_read) + len(behind_bins) + has_joint
+    steps = len(hidden) * attribute.ATTRIBUTE_STEPS + fits * FOLDS + 1
     done = itertools.count()
     report = progress or quiet
 
@@ -88,20 +115,31 @@ def audit(
     rows = relate_rows(x, attribute.combine_labels(labels, len(x)), people)
     views = make_views(x)
     combination = attribute.combine_labels(kept, len(x))
+    attack = attribute.Attack(x, views, rows, kept, all_attackers, tick)
     leaks = {
-        name: attribute.attack_attribute(x, views, rows, secret, kept, stream(0), tick)
+        name: attack.on(secret, stream(0), numbers=behind_bins.get(name))
         for name, secret in hidden.items()
     }
+    joint = attack.on_all(hidden, stream(0)) if has_joint else None
+    shown_in_step = any(found.verdict == "leak" for found in [*leaks.values(), joint] if found)
     for name in to_read:
-        accuracy[name] = attribute.target_accuracy(views, rows, kept[name], stream(1), tick)
+        right, is_read = attack.read_target(kept[name], stream(1))
+        scores[name] = attribute.score_target(right, kept[name], hidden)
+        shown_in_step |= is_read
+    if in_step or shown_in_step:
+        in_step = True
+    elif any(len(kept[name].classes) > 1 for name in to_read):
+        in_step = False
+    from_names = {
+        title: attack_names(names, hidden, kept, rows.person, stream(5))
+        for title, names in (name_columns or {}).items()
+    }
 
-    notes = _describe_rows(rows, people is not None)
-    gains = [accuracy[name] - attribute.majority_share(kept[name]) for name in to_read]
-    if gains and max(gains) < _LEAST_TARGET_GAIN:
-        notes.append(
-            "The features tell next to nothing of the targets. If the rows and the labels are in "
-            "different orders, as templates without their .rows.csv are, this audit shows nothing."
-        )
+    notes = _describe_rows(rows, people is not None) + [OUT_OF_STEP] * (in_step is False)
+    notes += [
+        f"The column {title!r} names the rows. It is no feature, and was attacked only by itself."
+        for title in from_names
+    ]
     linking = None if people is None else link_people(views, rows, combination, stream(2))
     if people is not None and linking is None:
         notes.append(f"Linking needs {MIN_LINKED_PEOPLE} people with two different rows each.")
@@ -116,11 +154,11 @@ def audit(
 
     shown = sample_people(rows.person, _MAP_POINTS, stream(4))
     return Audit(
-        target={
-            name: TargetScore(accuracy[name], attribute.majority_share(each))
-            for name, each in kept.items()
-        },
+        target={name: scores[name] for name in kept},
         private=leaks,
+        joint=joint,
+        name_columns=from_names,
+        in_step=in_step,
         reconstruction=reconstruction,
         reidentification=linking,
         data={
@@ -136,7 +174,7 @@ def audit(
             {name: np.array(each.classes)[each.codes[shown]] for name, each in labels.items()},
             pictures,
         ),
-    )
+    ).judged(limits)
 
 
 def _describe_rows(rows: Rows, people_known: bool) -> list[str]:

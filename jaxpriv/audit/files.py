@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpriv.audit.results import Audit
+import numpy as np
+
+from jaxpriv.audit.results import Audit, Exhibits
 from jaxpriv.reporting.page import render_report
 
 
@@ -14,7 +16,7 @@ def write_report(
     folder: str | Path,
     *,
     facts: Mapping[str, Any] | None = None,
-    show_images: bool = True,
+    show_images: bool = False,
 ) -> None:
     """Writes ``audit.json`` and ``report.html``, replacing earlier ones only once both are whole.
 
@@ -23,9 +25,10 @@ def write_report(
         folder: Made if it is missing.
         facts: Lines for the report's last table, and the ``run`` entry of the JSON.
         show_images: Whether the report shows a few original images and their reconstructions.
+            It is the file that people pass on, so by default it does not.
     """
     figures = result.to_dict() | {"run": dict(facts or {})}
-    shown = result.exhibits
+    shown = result.exhibits or Exhibits(np.empty((0, 0)), {}, None)
     examples = shown.pictures if show_images else None
     texts = {
         "report.html": render_report(figures, shown.points, shown.point_labels, examples),

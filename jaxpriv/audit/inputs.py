@@ -1,7 +1,7 @@
 """Checks the arrays that the audit is given, and numbers their labels."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,15 @@ from numpy.typing import ArrayLike
 from jaxpriv.errors import JaxprivError
 
 MAX_CLASSES = 1000
+
+
+class Coded(Protocol):
+    """Row ``i`` has the label ``classes[codes[i]]``."""
+
+    @property
+    def codes(self) -> np.ndarray: ...
+    @property
+    def classes(self) -> Sequence[str]: ...
 
 
 class Labels(NamedTuple):
@@ -57,6 +66,19 @@ def _check_labels(name: str, values: ArrayLike, rows: int) -> Labels:
             "Sort a quantity into ranges first; give identities as the group."
         )
     return labels
+
+
+def check_numbers(
+    numbers: Mapping[str, ArrayLike], private: Mapping[str, Labels], rows: int
+) -> dict[str, np.ndarray]:
+    """The finite values behind some of the private columns."""
+    checked = {name: np.asarray(values, float) for name, values in numbers.items()}
+    for name, values in checked.items():
+        if name not in private or values.shape != (rows,) or not np.isfinite(values).all():
+            raise JaxprivError(
+                f"numbers[{name!r}] must be a private column's {rows} finite values."
+            )
+    return checked
 
 
 def check_images(images: ArrayLike, rows: int) -> np.ndarray:

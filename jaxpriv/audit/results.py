@@ -1,11 +1,14 @@
 """What an audit finds. Field names are the keys of audit.json."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
+from jaxpriv.audit.passing import Decision, decide
 from jaxpriv.stats.leak import Verdict
+from jaxpriv.stats.limits import Limits
 
 FORMAT_VERSION = 1
 
@@ -20,6 +23,24 @@ class Combination:
     rows: int
     leak: float
     interval: Interval
+
+
+@dataclass(frozen=True)
+class Question:
+    """The leak of one yes-or-no question about a secret. Its chance is a half."""
+
+    asks: str
+    leak: float
+    interval: Interval
+
+
+@dataclass(frozen=True)
+class NameLeak:
+    """The leak from a column of a feature file that names its rows."""
+
+    leak: float
+    interval: Interval
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -53,17 +74,23 @@ class AttributeLeak:
     total: float  # Balanced accuracy from the features and the targets together.
     targets_alone: float
     worst_combination: Combination | None
+    combinations: list[Combination]
+    worst_class: Question | None
+    worst_threshold: Question | None
     untested: list[Untested]
     untested_share: float
     attackers: dict[str, float]
     controls: dict[str, Control]
     warnings: list[str]
+    limit: float | None = None
+    training_leak: float | None = None  # Of the templates of a run's own training rows.
 
 
 @dataclass(frozen=True)
 class TargetScore:
     accuracy: float
     majority_share: float
+    by_private_class: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -108,18 +135,67 @@ class Exhibits:
 
 @dataclass(frozen=True)
 class Audit:
-    target: dict[str, TargetScore]
-    private: dict[str, AttributeLeak]
-    reconstruction: Reconstruction | None
-    reidentification: Linking | None
-    data: dict[str, int | None]
-    notes: list[str]
-    exhibits: Exhibits = field(repr=False, compare=False)
-    code: dict[str, Any] | None = None  # A certified run's certificate.json.
+    """All the evidence, and what follows from it.
+
+    Attributes:
+        joint: The attack on the combinations of several private columns, if they have a limit.
+        name_columns: By title and private column, the leak of what names the feature file's rows.
+        in_step: Whether the rows are known or shown to be in their labels' order. None if that is
+            only the caller's word, and nothing could test it.
+        obstacles: What ruled a pass out before anything was trained or measured.
+        code: A certified run's certificate.json.
+        passed: None if there was no limit.
+        reasons: Why it did not pass.
+    """
+
+    target: dict[str, TargetScore] = field(default_factory=dict)
+    private: dict[str, AttributeLeak] = field(default_factory=dict)
+    joint: AttributeLeak | None = None
+    reconstruction: Reconstruction | None = None
+    reidentification: Linking | None = None
+    name_columns: dict[str, dict[str, NameLeak]] = field(default_factory=dict)
+    in_step: bool | None = None
+    data: dict[str, int | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    exhibits: Exhibits | None = field(default=None, repr=False, compare=False)
+    obstacles: list[str] = field(default_factory=list)
+    code: dict[str, Any] | None = None
+    passed: bool | None = None
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(self.passed, self.reasons)
+
+    def with_training_leaks(self, leaks: Sequence[float]) -> Self:
+        """With one for each private column and then for their combinations, or with none."""
+        if not leaks:
+            return self
+        each = zip(self.private.items(), leaks, strict=False)
+        private = {name: replace(found, training_leak=leak) for (name, found), leak in each}
+        joint = self.joint and replace(self.joint, training_leak=leaks[-1])
+        return replace(self, private=private, joint=joint)
+
+    def judged(self, limits: Limits | None) -> Self:
+        """With ``passed``, ``reasons`` and each ``limit``, as `decide` gives them."""
+        passed, reasons = decide(self.to_dict(), limits)
+        private, joint = self.private, self.joint
+        if limits is not None:
+            private = {n: replace(each, limit=limits.columns[n]) for n, each in private.items()}
+        if limits is not None and joint is not None:
+            certified = (self.code or {}).get("joint") or vars(joint)
+            joint = replace(joint, limit=limits.joint(certified["chance"]))
+        code = self.code and self.code | {
+            "failure": " ".join(reasons) or None,
+            "has_passed": self.code["has_passed"] or bool(passed),
+        }
+        return replace(
+            self, private=private, joint=joint, code=code, passed=passed, reasons=list(reasons)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of audit.json."""
-        figures = asdict(self, dict_factory=_with_lists)
+        figures = asdict(replace(self, exhibits=None), dict_factory=_with_lists)
         del figures["exhibits"]
         return {"format_version": FORMAT_VERSION, **figures}
 

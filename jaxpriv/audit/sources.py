@@ -1,21 +1,18 @@
 """Lines up a feature file, a label table and images, and audits them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from jaxpriv.audit.core import audit
 from jaxpriv.audit.gan import GanAttack
 from jaxpriv.audit.results import Audit
+from jaxpriv.config import MaxLeak
 from jaxpriv.data.cache import decode_cached
 from jaxpriv.data.images import list_images
-from jaxpriv.data.joining import order_file, read_labelled_features
+from jaxpriv.data.joining import read_labelled_features
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.progress import Progress
-
-_NO_GAIN = 0.02  # Of a target's accuracy over its majority share.
 
 
 def audit_files(
@@ -26,6 +23,7 @@ def audit_files(
     *,
     group: str | None = None,
     images: str | Path | None = None,
+    max_leak: float | Mapping[str, float] | MaxLeak = None,
     size: int | None = None,
     skip_bad: bool = False,
     gan: GanAttack | None = None,
@@ -35,7 +33,7 @@ def audit_files(
     """Reads the files and runs `audit` on them.
 
     Row ``i`` of the table describes row ``i`` of the features, unless ``NAME.rows.csv`` lies beside
-    ``NAME.npy``, as `encode` leaves it: then the table is joined by file name.
+    ``NAME.npy``, as `encode` leaves it: then the table is joined through that.
 
     Args:
         features: A .npy, .npz, .safetensors, .csv or .parquet file.
@@ -44,40 +42,39 @@ def audit_files(
         targets: The columns shared on purpose.
         group: The column that tells people apart.
         images: A folder or zip, for the reconstruction attack.
+        max_leak: A limit for all private columns, or for some by name.
         size: The side at which images are redrawn. By default 64.
         skip_bad: Whether to leave out rows whose image cannot be read.
         gan: Adds the paper's generator and discriminator to the quick decoder.
         seed: Decides the splits and the attackers' draws.
         progress: Called with a task's name, the steps done and the steps in all.
     """
-    columns = [*private, *targets]
-    x, table, names = read_labelled_features(Path(features), Path(labels), columns, group)
+    joined = read_labelled_features(Path(features), Path(labels), [*private, *targets], group)
+    x, table = joined.features, joined.labels
     notes, pixels = list(table.notes), None
     if images is not None:
+        names = joined.files
         listed = table.table.file_names() if names is None else [names[row] for row in table.rows]
         files = list_images(images).named(listed)
         preparation = Preparation.suited_to((None, None, 3), size)
         decoded = decode_cached(files, preparation, skip_bad=skip_bad, progress=progress)
         table, pixels = table.take(decoded.rows), decoded.pixels
         notes += decoded.notes
-    values = {
-        name: np.array(each.classes, object)[each.codes] for name, each in table.columns.items()
-    }
+    binned = {name: table.columns[name].numbers for name in private}
     result = audit(
         x if len(table.rows) == len(x) else x[table.rows],
-        {name: values[name] for name in private},
-        {name: values[name] for name in targets},
+        {name: table.columns[name].values() for name in private},
+        {name: table.columns[name].values() for name in targets},
         groups=table.groups,
         images=pixels,
+        max_leak=max_leak,
+        numbers={name: numbers for name, numbers in binned.items() if numbers is not None},
+        name_columns={
+            title: [cells[row] for row in table.rows] for title, cells in joined.keys.items()
+        },
+        in_step=joined.in_step,
         gan=gan,
         seed=seed,
         progress=progress,
     )
-    scores = result.target.values()
-    if names is None and scores and all(s.accuracy < s.majority_share + _NO_GAIN for s in scores):
-        notes.append(
-            "The features tell next to nothing about the targets. If the table's rows are in "
-            "another order than theirs, this audit is void: templates from `jaxpriv encode` need "
-            f"their {order_file(Path(features)).name} beside them."
-        )
     return replace(result, notes=notes + result.notes)

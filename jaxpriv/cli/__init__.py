@@ -1,10 +1,13 @@
 """The command line: parse, call, print. Commands import the heavy libraries when they run."""
 
 import sys
+import traceback
 
 import typer
 
 from jaxpriv.cli import audit, bench, prepare, sharing, svm, train
+from jaxpriv.cli.progress import messages_shown, printable
+from jaxpriv.cli.startup import BAD_INPUT, FAULT_OF_OURS, NOT_PASSED
 from jaxpriv.errors import JaxprivError, LimitNotMetError
 
 app = typer.Typer(
@@ -28,9 +31,19 @@ for command in (
 
 
 def main() -> None:
-    """Runs a command. Bad input ends in one message and exit status 2, a missed limit in 1."""
+    """Runs a command. Only what did not pass exits with 1, which Python gives to any error."""
     try:
-        app()
+        with messages_shown():
+            app()
+    except LimitNotMetError as error:
+        typer.echo(f"Not passed: {printable(str(error))}", err=True)
+        sys.exit(NOT_PASSED)
     except (JaxprivError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
-        sys.exit(1 if isinstance(error, LimitNotMetError) else 2)
+        sys.exit(BAD_INPUT)
+    except MemoryError as error:
+        typer.echo(f"Error: Out of memory. Use fewer rows or columns. {error}", err=True)
+        sys.exit(BAD_INPUT)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(FAULT_OF_OURS)

@@ -1,12 +1,39 @@
-"""Progress bars with the time left, on standard error."""
+"""Progress bars with the time left, and the library's messages, on standard error."""
 
 import contextlib
+import logging
+import sys
 import time
 from collections.abc import Iterator
 
-from jaxpriv.progress import Progress
+from jaxpriv.progress import Progress, log
 
 _SECONDS_PER_LINE = 10
+
+
+def printable(text: str) -> str:
+    """Names from the user's files carry no terminal codes."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since live bars replace the stream.
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def messages_shown() -> Iterator[None]:
+    printer, level, propagates = _Printer(), log.level, log.propagate
+    log.addHandler(printer)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # A library may have given the root logger a handler too.
+    try:
+        yield
+    finally:
+        log.removeHandler(printer)
+        log.setLevel(level)
+        log.propagate = propagates
 
 
 @contextlib.contextmanager

@@ -20,19 +20,24 @@ def encode(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out images that cannot be read.")
     ] = False,
+    keep_order: Annotated[
+        bool, typer.Option("--keep-order", help="Do not shuffle. Order can give secrets away.")
+    ] = False,
 ) -> None:
     """Turn images or features into templates, the only thing to share."""
     start_jax()
     from jaxpriv import pipeline
 
     with progress_bars() as progress:
-        encoded = pipeline.encode(run, inputs, out, skip_bad=skip_bad, progress=progress)
+        encoded = pipeline.encode(
+            run, inputs, out, skip_bad=skip_bad, keep_order=keep_order, progress=progress
+        )
     if encoded.skipped:
         typer.echo(f"Skipped {encoded.skipped:,} images that cannot be read.")
     rows, width = encoded.templates.shape
     typer.echo(f"Wrote {rows:,} templates of {width} values to {out}.")
-    if encoded.files is not None:
-        typer.echo(f"Their order is secret: keep {out.with_suffix('.rows.csv')} to yourself.")
+    order = "in the order of the inputs" if keep_order else "in a secret order"
+    typer.echo(f"They are {order}. Keep {out.with_suffix('.rows.csv')} to yourself.")
 
 
 def classify(

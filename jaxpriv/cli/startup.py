@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from jaxpriv.errors import JaxprivError
+from jaxpriv.errors import JaxprivError, LimitNotMetError
 
 Coordinator = Annotated[
     str | None,
@@ -26,7 +26,7 @@ HostId = Annotated[
     int | None, Option(min=0, envvar="JAXPRIV_HOST_ID", help="This host's number, from 0.")
 ]
 
-LOST_A_HOST = 3
+NOT_PASSED, BAD_INPUT, LOST_A_HOST, FAULT_OF_OURS = 1, 2, 3, 70  # Exit statuses.
 _SECONDS_FOR_OTHERS_TO_LEAVE = 20
 
 
@@ -56,14 +56,14 @@ def among_hosts(coordinator: str | None, count: int | None, host_id: int | None)
         typer.echo(stopped, err=True)
         _leave_soon(128 + stopped.signal_number)
         raise typer.Exit(128 + stopped.signal_number) from None
-    except (JaxprivError, OSError):
-        _leave_soon(2)
+    except (JaxprivError, OSError, MemoryError) as error:
+        _leave_soon(NOT_PASSED if isinstance(error, LimitNotMetError) else BAD_INPUT)
         raise
     except Exception as error:
         # A broken collective comes as either kind.
         is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
         if not (is_from_xla and jax.distributed.is_initialized()):
-            _leave_soon(1)
+            _leave_soon(FAULT_OF_OURS)
             raise
         typer.echo(
             f"Error: The devices' shared work failed, as it does when another host dies: "

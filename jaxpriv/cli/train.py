@@ -7,10 +7,11 @@ import typer
 from typer import Option
 
 from jaxpriv import config as settings
-from jaxpriv.cli.audit import print_summary
+from jaxpriv.cli.limits import MaxLeakOption, parse_max_leak
 from jaxpriv.cli.progress import progress_bars
 from jaxpriv.cli.startup import Coordinator, HostId, Hosts, among_hosts, start_jax
-from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.cli.summary import print_summary
+from jaxpriv.errors import JaxprivError
 
 
 def train(
@@ -35,9 +36,7 @@ def train(
     preset: Annotated[
         settings.Preset, Option(help="quick suits a CPU; paper is ResNet-18 at 128 px.")
     ] = "quick",
-    max_leak: Annotated[
-        float | None, Option(help="Exit 1 unless the leak is certified to be at most this.")
-    ] = None,
+    max_leak: MaxLeakOption = None,
     epochs: Annotated[
         int | None, Option(min=0, help="Of the encoder; with --features, of the defence.")
     ] = None,
@@ -81,7 +80,7 @@ def train(
     rivals: Annotated[
         bool, Option(help="Plot the paper's defences beside a certified code. It takes longer.")
     ] = True,
-    report_images: Annotated[bool, Option(help="Show a few images in the report.")] = True,
+    report_images: Annotated[bool, Option(help="Show a few images in the report.")] = False,
     profile: Annotated[bool, Option("--profile", help="Write a trace to RUN/profile.")] = False,
     checkpoint_every: Annotated[float, Option(min=0, help="Seconds between checkpoints.")] = 60,
     coordinator: Coordinator = None,
@@ -123,7 +122,7 @@ def train(
             attribute_weight=attribute_weight,
             template_size=template_size,
             schedule=second,
-            max_leak=max_leak,
+            max_leak=parse_max_leak(max_leak),
             rivals=rivals,
         ),
     )
@@ -173,5 +172,4 @@ def train(
         return
     print_summary(trained.audit.to_dict())
     typer.echo(f"Run: {trained.folder}\nReport: {trained.folder / 'report.html'}")
-    if trained.audit.code and trained.audit.code["failure"]:
-        raise LimitNotMetError(trained.audit.code["failure"])
+    trained.audit.decision.require()

@@ -22,10 +22,23 @@ _TRUTH = {"true", "false", "yes", "no"}
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """Row ``i`` has the label ``classes[codes[i]]``, spelled as in the user's table."""
+    """Row ``i`` has the label ``classes[codes[i]]``, spelled as in the user's table.
+
+    Attributes:
+        numbers: Each row's value, if the classes are bins.
+    """
 
     codes: np.ndarray
     classes: tuple[str, ...]
+    numbers: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Column":
+        numbers = None if self.numbers is None else self.numbers[rows]
+        return Column(self.codes[rows], self.classes, numbers)
+
+    def values(self) -> np.ndarray:
+        """Each row's label."""
+        return np.array(self.classes, object)[self.codes]
 
 
 def _distinct(cells: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -148,4 +161,4 @@ def _binned(values: np.ndarray, bins: str, request: str) -> Column:
     marks = list(map(_spell, edges))
     between = [f"{low} to under {high}" for low, high in itertools.pairwise(marks)]
     codes = np.where(np.isnan(values), -1, np.digitize(values, edges)).astype(np.int32)
-    return Column(codes, (f"under {marks[0]}", *between, f"{marks[-1]} or more"))
+    return Column(codes, (f"under {marks[0]}", *between, f"{marks[-1]} or more"), values)

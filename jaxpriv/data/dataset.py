@@ -15,7 +15,7 @@ from jaxpriv.data.cache import Decoded, decode_cached
 from jaxpriv.data.columns import Column
 from jaxpriv.data.labels import Labels, select_labels
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.splits import split_rows
+from jaxpriv.data.splits import is_test_drawn, split_rows
 from jaxpriv.data.tfds_source import tfds_source
 from jaxpriv.errors import JaxprivError
 from jaxpriv.progress import Progress
@@ -34,6 +34,7 @@ class Dataset:
         preparation: How a further file becomes pixels like these.
         fingerprint: A digest of pixels, labels, people and split, wherever they are stored.
         notes: What was left out or chosen, to be shown to the user.
+        test_is_drawn: Whether the source states no test rows.
     """
 
     images: np.ndarray
@@ -44,6 +45,7 @@ class Dataset:
     preparation: Preparation
     fingerprint: str
     notes: tuple[str, ...]
+    test_is_drawn: bool = False
 
 
 @contextlib.contextmanager
@@ -132,6 +134,7 @@ def load_dataset(
         preparation=preparation,
         fingerprint=_fingerprint(decoded, chosen, split),
         notes=source.notes + chosen.notes + decoded.notes + split_notes,
+        test_is_drawn=is_test_drawn(chosen.table),
     )
 
 

@@ -100,6 +100,8 @@ def _parquet(path: Path) -> tuple[np.ndarray, Keys]:
 
     frame, blocks = pd.read_parquet(path), []
     keys = {str(frame.index.name or ""): list(map(str, frame.index))}
+    if frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame))):
+        keys = {}  # pandas makes this index up, for a file that has none.
     for title, column in frame.items():
         first = column.iloc[0] if len(column) else 0
         if isinstance(first, np.ndarray):

@@ -20,6 +20,7 @@ from jaxpriv.data.names import is_hidden, is_image_name, match_names
 from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepare_images
 from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import log
 
 # Some rows, the pixels of the good ones, and why each of the others is bad.
 Block = tuple[range, np.ndarray, dict[int, str]]
@@ -30,6 +31,7 @@ _CHUNKS_AHEAD = 4  # For each worker.
 # Processes do not, but starting them pays only for many images.
 _THREADS_UP_TO = 4
 _PROCESSES_FROM = 10_000
+_NAMED_FILES = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,13 +229,16 @@ def report_bad(images: ImageSet, bad: dict[int, str], skip_bad: bool) -> tuple[s
     """Stops with a list of the bad files or, if they may be skipped, returns a note on them."""
     if not bad:
         return ()
-    count = f"{len(bad):,} of {len(images):,} images in {images.origin}"
+    count = f"{len(bad):,} of {len(images):,} images"
     if skip_bad and len(bad) < len(images):
-        first = ", ".join(f"{images.names[row]} ({bad[row]})" for row in list(bad)[:5])
-        return (f"Skipped {count} that cannot be read: {first}{', ...' * (len(bad) > 5)}.",)
+        for row in list(bad)[:_NAMED_FILES]:
+            log.warning("Skipping %r in %s: %s.", images.names[row], images.origin, bad[row])
+        return (f"Skipped {count} that cannot be read.",)
     listing = "".join(f"\n  {images.names[row]}: {why}" for row, why in bad.items())
     advice = f"\nRepair these {len(bad):,}, or pass --skip-bad to go on without them."
-    raise JaxprivError(f"{count} cannot be read:{listing}{advice * (len(bad) < len(images))}")
+    raise JaxprivError(
+        f"{count} in {images.origin} cannot be read:{listing}{advice * (len(bad) < len(images))}"
+    )
 
 
 def read_batches(

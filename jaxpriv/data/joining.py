@@ -3,39 +3,56 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxpriv.data.features import read_keyed_features
+from jaxpriv.data import templates
+from jaxpriv.data.features import Keys, read_keyed_features
 from jaxpriv.data.labels import Labels, read_labels
-from jaxpriv.data.tables import read_table
 from jaxpriv.errors import JaxprivError
 
 
-def order_file(templates: Path) -> Path:
-    """Where `encode` records the image behind each template."""
-    return templates.with_suffix(".rows.csv")
+class LabelledFeatures(NamedTuple):
+    """All the features, and the labels of their usable rows.
 
+    Attributes:
+        files: The image behind each row, if that was recorded.
+        keys: The columns of the feature file that name its rows.
+        in_step: True if each row is known to have its own labels. None if that is the user's word,
+            and False if these may be templates that `encode` shuffled.
+    """
 
-def recorded_names(features: Path, rows: int) -> list[str] | None:
-    """The image behind each row, if `encode` recorded it."""
-    order = order_file(features)
-    if not order.exists():
-        return None
-    names = read_table(order).values("file").tolist()
-    if len(names) != rows:
-        raise JaxprivError(f"{order} lists {len(names):,} files, but {features} has {rows:,} rows.")
-    return names
+    features: np.ndarray
+    labels: Labels
+    files: list[str] | None
+    keys: Keys
+    in_step: bool | None
 
 
 def read_labelled_features(
     features: Path, labels: Path, columns: Sequence[str], group: str | None
-) -> tuple[np.ndarray, Labels, list[str] | None]:
-    """All the features, the labels of their usable rows, and every row's file if recorded."""
+) -> LabelledFeatures:
     x, keys = read_keyed_features(features)
-    names = recorded_names(features, len(x))
-    table = read_labels(labels, columns, group=group, rows=len(x), names=names, keys=keys)
-    if names is not None:
-        notes = (*table.notes, "Labels were joined to the templates by file name.")
-        table = dataclasses.replace(table, notes=notes)
-    return x, table, names
+    order, are_shuffled = (
+        templates.read_order(features, x),
+        templates.are_marked_as_shuffled(features),
+    )
+    if order is None and are_shuffled:
+        raise JaxprivError(
+            f"{features} holds templates in a secret order, so no table describes them row by "
+            f"row. Put the {templates.order_file(features).name} that encode wrote beside them."
+        )
+    files, places, is_checked = order or (None, None, False)
+    table = read_labels(
+        labels, columns, group=group, rows=len(x), names=files, order=places, keys=keys
+    )
+    if order is not None:
+        joined = f"Labels were joined to the templates by {'file name' if files else 'row number'}."
+        table = dataclasses.replace(table, notes=(*table.notes, joined))
+    in_step = None
+    if is_checked or table.agree_with_keys:
+        in_step = True
+    elif are_shuffled or templates.look_like_templates(x):
+        in_step = False
+    return LabelledFeatures(x, table, files, keys, in_step)

@@ -16,6 +16,7 @@ from jaxpriv.data.rows import refuse_web_page
 from jaxpriv.data.splits import SPLIT_WORDS
 from jaxpriv.data.tables import Table, read_table
 from jaxpriv.errors import JaxprivError
+from jaxpriv.progress import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +61,10 @@ def local_source(path: Path, labels: Path | None, wanted: Sequence[str]) -> Sour
     rows = np.array(sorted(table.without_repeats(listed.names), key=listed.names.__getitem__))
     notes = []
     if repeated := len(table) - len(rows):
-        notes.append(f"Left out {repeated:,} rows of {file} that repeat an earlier one.")
+        notes.append(f"Left out {repeated:,} rows of the table that repeat an earlier one.")
     if unlisted := sorted(set(images.names) - set(listed.names)):
-        notes.append(
-            f"Left out {len(unlisted):,} images that have no row in {file}, such as {unlisted[0]}."
-        )
+        notes.append(f"Left out {len(unlisted):,} images that have no row in the table.")
+        log.warning("The first image that has no row in %s is %r.", file, unlisted[0])
     return Source(listed.take(rows), table.take(rows), notes=tuple(notes))
 
 

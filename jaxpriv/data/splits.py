@@ -41,6 +41,12 @@ def stated_split(table: Table) -> np.ndarray | None:
     return split
 
 
+def is_test_drawn(table: Table) -> bool:
+    """Whether the table holds no rows out itself."""
+    split = stated_split(table)
+    return split is None or bool((split == TRAIN).all())
+
+
 def split_rows(labels: Labels, seed: int) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's split, and notes on what was chosen.
 

@@ -74,7 +74,7 @@ def _read(folder: Path, progress: Progress | None) -> Source:
     stamp = digest((f.name, f.stat().st_size, f.stat().st_ctime_ns) for f in _shards(folder))
     images = ImageSet(str(folder), names, keys, fetch, lambda _: stamp)
     order = np.array(sorted(range(len(names)), key=names.__getitem__))
-    notes = [f"Left out the split {name!r} of {folder}." for name in stored if name not in records]
+    notes = [f"Left out the split {name!r}." for name in stored if name not in records]
     return Source(images.take(order), table.take(order), features[picture].shape, tuple(notes))
 
 

@@ -1,6 +1,7 @@
 """Settles, among all hosts, which folder a run goes into and which settings it has there."""
 
 import contextlib
+import copy
 import dataclasses
 import glob
 import secrets
@@ -10,12 +11,14 @@ from pathlib import Path
 from jaxpriv.config import Config
 from jaxpriv.data.cache import digest
 from jaxpriv.errors import JaxprivError
+from jaxpriv.pipeline.decisions import stored_decision
 from jaxpriv.runs.folder import Record, Run, claim_run, differences, saved_record
 from jaxpriv.runs.places import locate, remove
 from jaxpriv.training import hosts
 from jaxpriv.training.devices import fit_batch
 from jaxpriv.training.scaling import Hardware
 
+FURTHER_TEST_PEOPLE = "further_test_people"
 _PROBE = ".probe"
 
 
@@ -24,7 +27,8 @@ def claim(
     out: str | Path | None,
     name: str,
     data: Record,
-    config_for: Callable[[Hardware | None], Config],
+    config_for: Callable[[Hardware | None, int], Config],
+    further_test_people: int,
     devices: hosts.Devices,
 ) -> Iterator[tuple[Run, Config]]:
     """Yields a run, which the leading host alone has locked and may write to, and its settings.
@@ -33,20 +37,22 @@ def claim(
         out: By default, the folder under ``runs/`` that holds this run, or a new one there.
         name: Of the data, for such a folder.
         config_for: The settings for the hardware that the run first started on. The earliest
-            runs did not record it, and get None.
+            runs did not record it, and get None. It also takes the run's further test people.
+        further_test_people: For a new run. One that resumes keeps those that it began with.
     """
 
     def record_after(earlier: Record | None) -> Record:
         hardware = Hardware.of(devices)._asdict() if earlier is None else earlier.get("hardware")
-        config = config_for(Hardware(**hardware) if hardware else None)
-        return {"config": dataclasses.asdict(config), "data": data, "hardware": hardware}
+        further = further_test_people if earlier is None else earlier.get(FURTHER_TEST_PEOPLE, 0)
+        config = dataclasses.asdict(config_for(Hardware(**hardware) if hardware else None, further))
+        return {"config": config, "data": data, "hardware": hardware, FURTHER_TEST_PEOPLE: further}
 
     def default_folder() -> str:
         for folder in sorted(Path("runs").glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")):
             with contextlib.suppress(JaxprivError):
                 earlier = saved_record(folder)
                 now = earlier and {**earlier, **record_after(earlier)}
-                if earlier and not any(differences(_with_new_settings(earlier), now)):
+                if earlier and not any(differences(_binding(folder, earlier), now)):
                     return str(folder)
         return str(Path("runs", f"{name}-{digest([record_after(None)])[:8]}"))
 
@@ -55,13 +61,35 @@ def claim(
     record = record_after(earlier)
     _require_same_on_all_hosts(record)
     config = Config.from_dict(record["config"])
+
+    def binding(earlier: Record) -> Record:
+        settled = _binding(folder, earlier)
+        if settled["data"].get("people_known") is False:  # Saying so changes no weight.
+            del settled["data"]["people_known"]
+        return settled
+
     with contextlib.ExitStack() as held:
         run = Run(folder, record)
         if hosts.is_leader():
-            run = held.enter_context(claim_run(folder, record, _with_new_settings))
+            run = held.enter_context(claim_run(folder, record, binding))
         _require_shared(run)
         _require_even_batches(config, data, len(devices), resumed=earlier is not None)
         yield run, config
+
+
+def is_as_saved(run: Run) -> bool:
+    """Whether the folder holds a finished model under the very record that this run has."""
+    saved = saved_record(run.folder) if run.has_checkpoint("model") else None
+    return saved is not None and not any(differences(_with_new_settings(saved), run.record))
+
+
+def _binding(folder: Path, earlier: Record) -> Record:
+    """What may not change. The limits may, unless they chose a code that is in use."""
+    record = copy.deepcopy(_with_new_settings(earlier))
+    settings = record["config"]["defence"]
+    if settings["kind"] != "certified" or not stored_decision(Run(folder, earlier)).passed:
+        del settings["max_leak"]
+    return record
 
 
 def _with_new_settings(record: Record) -> Record:

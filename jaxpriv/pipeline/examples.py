@@ -14,11 +14,9 @@ from jaxpriv.data.columns import Column
 from jaxpriv.data.dataset import load_dataset
 from jaxpriv.data.joining import read_labelled_features
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.splits import TRAIN, split_rows
+from jaxpriv.data.splits import is_test_drawn, split_rows
 from jaxpriv.errors import JaxprivError
 from jaxpriv.progress import Progress
-from jaxpriv.training.stages import Labels
-from jaxpriv.training.state import Columns
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,8 @@ class Examples:
         groups: Each row's person, if people are known.
         are_faces: Whether these are CelebA's images, which a mirror leaves their labels.
         notes: What was left out or chosen, to be shown to the user.
+        test_is_drawn: Whether the data states no test rows, so that a run may take more.
+        in_step: Whether each row is known to have its own labels, and not only by position.
     """
 
     name: str
@@ -42,20 +42,8 @@ class Examples:
     fingerprint: str
     are_faces: bool
     notes: tuple[str, ...]
-
-    def labels(self) -> Labels:
-        """The class numbers, and the rows to train on."""
-
-        def codes(columns: dict[str, Column]) -> np.ndarray:
-            stacked = np.array([column.codes for column in columns.values()], np.int32)
-            return stacked.reshape(len(columns), len(self.inputs)).T
-
-        def classes(columns: dict[str, Column]) -> tuple[int, ...]:
-            return tuple(len(column.classes) for column in columns.values())
-
-        columns = Columns(classes(self.targets), classes(self.private))
-        rows = np.flatnonzero(self.split == TRAIN)
-        return Labels(codes(self.targets), codes(self.private), columns, rows)
+    test_is_drawn: bool = False
+    in_step: bool = True
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. Where the files lie is no part of it."""
@@ -100,6 +88,8 @@ def load_images(
     if name == "digits":
         targets = targets or [c for c in ["odd"] if c not in private]
         private = private or [c for c in ["five_or_more"] if c not in targets]
+        # The secret is of the picture and not of its writer, so each picture counts as a person.
+        one_row_per_person |= group is None and not (data and Path(data).exists())
     _check_roles(targets, private, group, one_row_per_person)
     dataset = load_dataset(
         data,
@@ -122,6 +112,7 @@ def load_images(
         dataset.fingerprint,
         _is_celeba(name),
         dataset.notes,
+        dataset.test_is_drawn,
     )
 
 
@@ -138,11 +129,14 @@ def load_features(
     """Features to train on. See `load_images` for the arguments.
 
     Row i of the table describes their row i, unless `encode`'s ``NAME.rows.csv`` lies beside them:
-    then the table is joined by file name.
+    then the table is joined through that.
     """
     _check_roles(targets, private, group, one_row_per_person)
     columns = [*targets, *private]
-    inputs, table, _ = read_labelled_features(Path(features), Path(labels), columns, group)
+    inputs, table, _, keys, in_step = read_labelled_features(
+        Path(features), Path(labels), columns, group
+    )
+    left_out = tuple(f"The column {title!r} names the rows, and is no feature." for title in keys)
     split, split_notes = split_rows(table, seed)
     inputs = inputs if len(table.rows) == len(inputs) else inputs[table.rows]
     arrays = [inputs, split, table.groups, *(column.codes for column in table.columns.values())]
@@ -156,7 +150,9 @@ def load_features(
         split,
         digest(crc32(np.ascontiguousarray(a).data) for a in arrays if a is not None),
         False,
-        table.notes + split_notes,
+        table.notes + left_out + split_notes,
+        is_test_drawn(table.table),
+        bool(in_step),
     )
 
 

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpriv.audit.passing import Decision
 from jaxpriv.config import Config
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import (
     finite_templates,
     in_batches,
@@ -22,12 +23,16 @@ from jaxpriv.models.batching import (
     standardise,
 )
 from jaxpriv.models.resnet import ResNet
+from jaxpriv.pipeline.decisions import digest_of, stored_decision
 from jaxpriv.release import code as codes
 from jaxpriv.release.coder import Coder
 from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import CERTIFICATE, CODE, KEY, Run, open_run
+from jaxpriv.runs.folder import CERTIFICATE, CODE, DECISION, KEY, Run, open_run
 from jaxpriv.training import defence
+
+_REFUSAL = "This run did not pass, and may not be used to share anything. "
+_OF_OTHER_WEIGHTS = "Its certificate is of other weights. Run its train command again."
 
 
 def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Array:
@@ -59,7 +64,7 @@ class Model:
         preparation: How a file becomes pixels. None for a run on features.
         coder: A certified run's code.
         key: The secret behind that code's draws.
-        refusal: Why no template may be made, if the run failed its ``max_leak``.
+        decision: A run that did not pass makes no templates.
     """
 
     config: Config
@@ -68,7 +73,7 @@ class Model:
     weights: dict[str, Any]
     coder: Coder | None = None
     key: bytes = field(default=b"", repr=False)
-    refusal: str | None = None
+    decision: Decision = Decision(None)  # noqa: RUF009
 
     @classmethod
     def of(cls, run: Run, weights: dict[str, Any]) -> "Model":
@@ -78,11 +83,13 @@ class Model:
             config = Config.from_dict(run.record["config"])
             parts = config, dict(data["targets"]), preparation, weights
             if config.defence.kind != "certified":
-                return cls(*parts)
-            coder = Coder.from_bytes(_read(run, CODE), weights["defence"]["classifier"])
-            failure = json.loads(_read(run, CERTIFICATE))["failure"]
-            refusal = None if config.defence.max_leak is None else failure
-            return cls(*parts, coder, run.read_file(KEY) or b"", refusal)
+                return cls(*parts, decision=stored_decision(run))
+            code, certificate = _read(run, CODE), _read(run, CERTIFICATE)
+            decision = stored_decision(run)
+            if json.loads(certificate).get("weights") not in (None, digest_of(weights, code)):
+                decision = Decision(False, [_OF_OTHER_WEIGHTS])
+            coder = Coder.from_bytes(code, weights["defence"]["classifier"])
+            return cls(*parts, coder, run.read_file(KEY) or b"", decision)
         except JaxprivError:
             raise
         except Exception as error:  # Damaged files come as many kinds of error.
@@ -105,8 +112,7 @@ class Model:
         )
 
     def require_passed(self) -> None:
-        if self.refusal is not None:
-            raise LimitNotMetError(f"This run may not be used to share anything. {self.refusal}")
+        self.decision.require(_REFUSAL)
 
     def templates(self, inputs: np.ndarray) -> np.ndarray:
         """float32 templates of prepared uint8 images or, for a run on features, of features."""
@@ -180,9 +186,15 @@ def load_model(run: str | Path) -> Model:
     """The model of a finished run folder."""
     opened = open_run(run)
     if not opened.has_checkpoint("model"):
+        if opened.record.get(DECISION):  # It was stopped before training, as it could not pass.
+            stored_decision(opened).require(_REFUSAL)
         raise JaxprivError(f"{run} has not finished training. Run its train command again.")
-    with Checkpoints(opened.checkpoints("model"), read_only=True) as checkpoints:
-        return Model.of(opened, checkpoints.restore())
+    return Model.of(opened, read_weights(opened))
+
+
+def read_weights(run: Run) -> dict[str, Any]:
+    with Checkpoints(run.checkpoints("model"), read_only=True) as checkpoints:
+        return checkpoints.restore()
 
 
 def _read(run: Run, name: str) -> bytes:

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxpriv.data.features import FEATURE_SUFFIXES, read_features
 from jaxpriv.data.images import list_images, read_batches
-from jaxpriv.data.joining import order_file, recorded_names
 from jaxpriv.data.numbers import is_number
+from jaxpriv.data.templates import Order, checksums, order_file, read_order, save_templates
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import BATCH_SIZE
 from jaxpriv.pipeline.model import Model, load_model
@@ -25,11 +25,17 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Encoded(NamedTuple):
-    """The templates, the file behind each (None if unknown), and a count of skipped files."""
+    """The templates, what lies behind each, and a count of skipped files.
+
+    Attributes:
+        files: Each template's image, if that is known.
+        rows: Otherwise its row of the features, from 0.
+    """
 
     templates: np.ndarray
     files: list[str] | None
     skipped: int
+    rows: np.ndarray | None = None
 
 
 def encode(
@@ -38,18 +44,20 @@ def encode(
     out: str | Path,
     *,
     skip_bad: bool = False,
+    keep_order: bool = False,
     progress: Progress | None = None,
 ) -> Encoded:
     """Writes the templates of images or features to ``out``, the only file to share.
 
-    Images go in a secret random order, which only ``NAME.rows.csv`` beside ``NAME.npy`` records.
-    An earlier record is kept under a numbered name. Features keep their order, and any record.
+    They go in a secret random order, which only ``NAME.rows.csv`` beside ``NAME.npy`` records.
+    An earlier record is kept under a numbered name.
 
     Args:
         run: A finished run folder.
         inputs: A folder, a zip or image files; for a run on features, one feature file.
         out: A ``.npy`` file.
         skip_bad: Leave out and count unreadable images.
+        keep_order: Do not shuffle, though the order may give secrets away.
         progress: Called with a task's name, how much is done and the total.
     """
     paths = [Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]
@@ -61,24 +69,29 @@ def encode(
         kind = "images" if are_features else "features, so it takes one feature file"
         raise JaxprivError(f"{run} cannot encode {paths[0]}: it was trained on {kind}.")
     if are_features:
-        templates = model.templates(read_features(paths[0]))
-        encoded = Encoded(templates, recorded_names(paths[0], len(templates)), 0)
+        features, skipped = read_features(paths[0]), 0
+        templates = model.templates(features)
+        order = read_order(paths[0], features) or Order(None, np.arange(len(features)))
     else:
-        encoded = _encode_images(model, paths, skip_bad, progress)
+        templates, order, skipped = _encode_images(model, paths, skip_bad, progress)
+    if not keep_order:
+        # From the operating system, since the seed is no secret.
+        places = np.argsort(np.frombuffer(secrets.token_bytes(8 * len(templates)), np.uint64))
+        templates, order = templates[places], order.take(places)
 
-    order = order_file(out)
-    with _replacing(out) as draft, contextlib.ExitStack() as later:
-        np.save(draft, encoded.templates)
-        if encoded.files is not None:
-            # "./" names the same file, and keeps a spreadsheet from running the name.
-            names = (["./" * name.startswith(_FORMULA_STARTS) + name] for name in encoded.files)
-            order_draft = later.enter_context(_replacing(order))
-            _write_csv(order_draft, [["file"], *names])
-            order_draft.chmod(0o600)
-        if order.exists():  # It may be the only key to templates that were sent already.
+    if order.files is None:
+        behind = ["row", *map(str, np.asarray(order.rows))]
+    else:  # "./" names the same file, and keeps a spreadsheet from running the name.
+        behind = ["file", *("./" * n.startswith(_FORMULA_STARTS) + n for n in order.files)]
+    record = order_file(out)
+    with _replacing(out) as draft, _replacing(record) as record_draft:
+        save_templates(draft, templates, shuffled=not keep_order)
+        _write_csv(record_draft, zip(behind, ["checksum", *checksums(templates)], strict=True))
+        record_draft.chmod(0o600)
+        if record.exists():  # It may be the only key to templates that were sent already.
             numbered = (out.with_suffix(f".rows.{i}.csv") for i in itertools.count(1))
-            order.rename(next(path for path in numbered if not path.exists()))
-    return encoded
+            record.rename(next(path for path in numbered if not path.exists()))
+    return Encoded(templates, order.files, skipped, order.rows)
 
 
 def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[str, np.ndarray]:
@@ -93,7 +106,7 @@ def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[st
 
 def _encode_images(
     model: Model, paths: list[Path], skip_bad: bool, progress: Progress | None
-) -> Encoded:
+) -> tuple[np.ndarray, Order, int]:
     assert model.preparation is not None
     images = list_images(paths)
     batches = read_batches(images, model.preparation, BATCH_SIZE, skip_bad=skip_bad)
@@ -107,9 +120,7 @@ def _encode_images(
                 progress("Encoding", len(files), len(images))
 
     templates = model.templates_of_images(pixels())
-    # From the operating system, since the seed is no secret.
-    order = secrets.SystemRandom().sample(range(len(files)), len(files))
-    return Encoded(templates[order], [files[row] for row in order], len(images) - len(files))
+    return templates, Order(files, None), len(images) - len(files)
 
 
 def _output(out: str | Path, suffix: str, inputs: Sequence[Path]) -> Path:

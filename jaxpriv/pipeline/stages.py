@@ -1,32 +1,35 @@
 """A whole run: encoder, defence, audit."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpriv.audit import Audit
+from jaxpriv.audit import Audit, write_report
 from jaxpriv.config import Config, Schedule, preset
+from jaxpriv.data.splits import TRAIN
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import fit_scaler, in_batches, standardise
 from jaxpriv.pipeline import assessment, certified, pretrained
-from jaxpriv.pipeline.claiming import claim
+from jaxpriv.pipeline.claiming import FURTHER_TEST_PEOPLE, claim, is_as_saved
 from jaxpriv.pipeline.examples import Examples
-from jaxpriv.pipeline.model import Model, encode_pixels
-from jaxpriv.progress import Progress
-from jaxpriv.release.choice import check_can_certify
-from jaxpriv.release.study import Study
+from jaxpriv.pipeline.model import Model, encode_pixels, read_weights
+from jaxpriv.progress import Progress, log
+from jaxpriv.release import outlook
+from jaxpriv.release.study import Population, Study
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import Run
-from jaxpriv.runs.places import staged
+from jaxpriv.runs.folder import AUDIT, REPORT, Run, open_run
+from jaxpriv.runs.places import reaching, remove, staged
+from jaxpriv.stats.limits import Limits
 from jaxpriv.training import hosts, loop
 from jaxpriv.training.devices import Devices, fit_batch
 from jaxpriv.training.scaling import BatchSize, Hardware, scale
-from jaxpriv.training.stages import defence_stage, encoder_stage
-from jaxpriv.training.state import Columns
+from jaxpriv.training.stages import Stage, defence_stage, encoder_stage
+from jaxpriv.training.state import State
 
 
 class Trained(NamedTuple):
@@ -44,7 +47,7 @@ def train(
     learning_rate: float | None = None,
     devices: Devices | None = None,
     checkpoint_every: float = loop.SECONDS_PER_CHECKPOINT,
-    report_images: bool = True,
+    report_images: bool = False,
     profile: bool = False,
     progress: Progress | None = None,
 ) -> Trained | None:
@@ -67,21 +70,35 @@ def train(
         progress: Called with a task's name, how much is done and the total.
 
     Raises:
-        JaxprivError: On bad input, a NaN loss, or a folder that holds another run. A code that
-            misses its budget is no error here: ``audit.code["failure"]`` says why it did.
+        JaxprivError: On bad input, a NaN loss, or a folder that holds another run.
+        LimitNotMetError: Before training, if the held-out people are too few for any run to pass.
+            A run that ends without passing is no error here: see ``audit.passed``.
     """
     with hosts.together(), contextlib.ExitStack() as held:
-        devices = devices or hosts.all_devices()
-        labels = examples.labels()
-        config = config or preset()
-        _check_labels(config, examples, labels.columns)
-        rows = len(labels.rows)
+        devices, config = devices or hosts.all_devices(), config or preset()
+        as_loaded = Population(examples.targets, examples.private, examples.groups, examples.split)
+        limits, is_code = _limits(config, as_loaded), config.defence.kind == "certified"
+        further = 0
+        if limits and is_code and examples.test_is_drawn:
+            further = outlook.further_test_people(as_loaded, limits, config.seed)
         config_for = functools.partial(
-            _fit_config, config, examples, rows, batch_size, learning_rate, devices
+            _fit_config, config, examples, as_loaded, batch_size, learning_rate, devices
         )
         run, config = held.enter_context(
-            claim(out, examples.name, examples.describe(), config_for, devices)
+            claim(out, examples.name, examples.describe(), config_for, further, devices)
         )
+        further = run.record[FURTHER_TEST_PEOPLE]
+        population = outlook.with_test_people(as_loaded, further, config.seed)
+        if further:
+            unit = "rows" if examples.groups is None else "people"
+            note = f"Tested on {further:,} of the training {unit} as well, to narrow the result."
+            examples = dataclasses.replace(examples, notes=(*examples.notes, note))
+        unseen = assessment.unseen_rows(config, population)
+        if limits:
+            _look_ahead(run, outlook.look_ahead(population, unseen, limits, is_code), limits)
+        assessment.check_auditable(examples, unseen)
+        hosts.from_leader(lambda: _forget_other_results(run))
+
         fit = functools.partial(
             loop.fit,
             run=run,
@@ -90,75 +107,106 @@ def train(
             profile=profile,
             checkpoint_every=checkpoint_every,
         )
-        weights: dict[str, Any] = {}
-        features = examples.inputs
+        is_finished = hosts.from_leader(lambda: run.has_checkpoint("model"))
+        weights = read_weights(run) if is_finished else {}
+        features, labels = examples.inputs, population.labels
         if examples.preparation is not None:
-            init = config.encoder.init
-            start_from = None if init is None else functools.partial(pretrained.start_from, init)
-            state = fit(encoder_stage(config, examples.inputs, labels), start_from=start_from)
-            variables = {"params": state.params["encoder"], "batch_stats": state.batch_stats}
-            features = _encode(config, variables, examples.inputs, devices, progress)
-            weights["encoder"] = variables
-
-        scaler = weights["scaler"] = fit_scaler(features[labels.rows])
-        scaled = standardise(scaler, features)
+            if not is_finished:
+                stage = encoder_stage(config, examples.inputs, labels)
+                weights["encoder"] = _train_encoder(config, stage, fit)
+            features = _encode(config, weights["encoder"], examples.inputs, devices, progress)
+        if not is_finished:
+            weights["scaler"] = fit_scaler(features[labels.rows])
+        scaled = standardise(weights["scaler"], features)
         inputs = scaled if examples.preparation is None else examples.inputs
-        params = fit(defence_stage(config, scaled, inputs, labels)).params
-        weights["defence"] = {name: part for name, part in params.items() if name != "adversary"}
+        if not is_finished:
+            params = fit(defence_stage(config, scaled, inputs, labels)).params
+            weights["defence"] = {name: p for name, p in params.items() if name != "adversary"}
 
         trained = None
-        if hosts.is_leader():
-            if config.defence.kind == "certified":
-                study = Study(scaled, scaler["scale"], *labels[:3], examples.groups, examples.split)
-                reader = weights["defence"]["classifier"]
-                certified.fit_once(run, config, study, reader, inputs, examples.private, progress)
-            trained = _finish(run, weights, examples, features, report_images, progress)
+        if hosts.is_leader():  # The rest is on one of its own devices.
+            certificate = None
+            if is_code:
+                study = Study(population, scaled, weights["scaler"]["scale"])
+                certificate = certified.fit_once(run, config, study, weights, inputs, progress)
+            if not is_finished:
+                with Checkpoints(run.checkpoints("model")) as checkpoints:
+                    checkpoints.save(0, weights)
+            model = Model.of(open_run(run.folder), weights)
+            result, facts = assessment.assess(
+                model, certificate, examples, population, features, progress
+            )
+            _publish(run, result, facts, report_images)
+            model = dataclasses.replace(model, decision=result.decision)
+            trained = Trained(run.folder, model, result)
         hosts.exchange()  # The others wait, since the runtime ends every host when one leaves.
     return trained
 
 
-def _finish(
-    run: Run,
-    weights: dict[str, Any],
-    examples: Examples,
-    features: np.ndarray,
-    report_images: bool,
-    progress: Progress | None,
-) -> Trained:
-    """The leading host's part, on one of its own devices: the final model, audit and report."""
-    if not run.has_checkpoint("model"):
-        with Checkpoints(run.checkpoints("model")) as checkpoints:
-            checkpoints.save(0, weights)
-    model = Model.of(run, weights)
-    with staged(run.folder) as folder:
-        code = certified.read_certificate(run)
-        result = assessment.assess(model, code, examples, features, folder, report_images, progress)
-    return Trained(run.folder, model, result)
-
-
-def _check_labels(config: Config, examples: Examples, columns: Columns) -> None:
-    """Raises before training what the later stages would raise after it."""
+def _limits(config: Config, population: Population) -> Limits | None:
+    """Raises now what the later stages would raise after training."""
     defence = config.defence
-    if (defence.hides_attribute or defence.kind == "certified") and not examples.private:
+    if (defence.hides_attribute or defence.kind == "certified") and not population.private:
         raise JaxprivError(
             f"--defence {defence.kind} hides an attribute: name one with --private, "
             "or pass --defence reconstruction."
         )
-    if defence.kind == "certified":
-        check_can_certify(columns, examples.groups is not None, defence.max_leak)
-    assessment.check_auditable(config, examples)
+    if not defence.has_limits:
+        return None
+    if not population.private:
+        raise JaxprivError("--max-leak limits the leak of a column: name one with --private.")
+    outlook.check_countable(population)
+    return population.limits(defence.max_leak)
+
+
+def _look_ahead(run: Run, ahead: outlook.Outlook, limits: Limits) -> None:
+    """Says what to expect, and ends a run that cannot pass. Earlier work in its folder stays."""
+    if not ahead.obstacles:
+        for prospect in ahead.prospects if hosts.is_leader() else ():
+            log.info("%s", prospect)
+        return
+    result = Audit(obstacles=ahead.obstacles).judged(limits)
+    hosts.from_leader(lambda: None if run.has_checkpoint() else _publish(run, result, {}, False))
+    result.decision.require("Stopped before training. ")
+
+
+def _forget_other_results(run: Run) -> None:
+    """An audit of other weights or limits must not stand beside these, even for a while."""
+    if not is_as_saved(run):
+        run.write_record()
+        with reaching(run.folder):
+            for name in (AUDIT, REPORT):
+                remove(run.folder / name)
+
+
+def _train_encoder(config: Config, stage: Stage, fit: Callable[..., State]) -> dict[str, Any]:
+    init = config.encoder.init
+    start_from = None if init is None else functools.partial(pretrained.start_from, init)
+    state = fit(stage, start_from=start_from)
+    return {"params": state.params["encoder"], "batch_stats": state.batch_stats}
+
+
+def _publish(run: Run, result: Audit, facts: dict[str, Any], report_images: bool) -> None:
+    """The decision comes last, so that a run passes only once all else is stored."""
+    if result.code is not None:
+        certified.write_certificate(run, result.code)
+    with staged(run.folder) as folder:
+        write_report(result, folder, facts=facts, show_images=report_images)
+    run.write_record(result.decision._asdict())
 
 
 def _fit_config(
     config: Config,
     examples: Examples,
-    rows: int,
+    population: Population,
     batch_size: BatchSize,
     learning_rate: float | None,
     devices: Devices,
     hardware: Hardware | None,
+    further_test_people: int,
 ) -> Config:
     """Settles what the settings leave to data and hardware, and refuses what cannot work."""
+    rows = len(outlook.with_test_people(population, further_test_people, config.seed).rows(TRAIN))
 
     def fitted(stage: str, schedule: Schedule) -> Schedule:
         if hardware is None:  # A run from before batches scaled anything.

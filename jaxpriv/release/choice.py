@@ -4,120 +4,120 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from jaxpriv.data.splits import TRAIN, VALIDATION
-from jaxpriv.errors import JaxprivError
-from jaxpriv.release.code import MOST_WORDS, Code
+from jaxpriv.release.code import MOST_COUNTS, MOST_WORDS, Code
 from jaxpriv.release.details import fit_details
-from jaxpriv.release.labelling import fit_labellings
-from jaxpriv.release.reader import Reader
-from jaxpriv.release.scoring import Candidate, Seen, score
-from jaxpriv.release.study import Study
+from jaxpriv.release.labelling import LOOSENING, TIGHTENING, Path, fit_labellings
+from jaxpriv.release.scoring import BUDGET, Candidate, Chances, Scorer
+from jaxpriv.reporting.wording import contents
 from jaxpriv.stats.draws import draw_words
+from jaxpriv.stats.limits import Limits
 from jaxpriv.stats.look_up import leak_by_luck
-from jaxpriv.training.state import Columns
-
-BUDGET = 0.02  # How far above chance the leak may be, where the user sets no limit.
 
 # In accuracy. The labels are balanced on the people who score them, so new people will show more.
-_PRICE_OF_LEAK = 0.5
-# Bits after the first may take the certificate this far above chance, or BUDGET above the labels'.
-_WIDEST_CERTIFICATE = 0.09
+_PRICE_OF_LEAK, _PRICE_OVER_BUDGET = 0.5, 3.0
+SMALL_LOSS = 0.05  # Of accuracy.
+_CONSTANT_SHARES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
 _MOST_COINCIDENCE = 1e-5
-_FARTHEST = 1e15  # Standard deviations, whose square float32 still holds.
 _MOST_BITS = 6
-_MOST_COUNTS = 2**24  # Combinations × private classes × words.
 
 
 class Choice(NamedTuple):
-    """The first that was ``tried`` is the best predictions as they are.
-
-    Attributes:
-        misses_budget: The chosen code exceeds `BUDGET` by more than luck explains.
-    """
+    """The first that was ``tried`` is the best predictions as they are."""
 
     chosen: Candidate
     tried: list[Candidate]
-    misses_budget: bool
 
 
-def check_can_certify(columns: Columns, people_known: bool, max_leak: float | None) -> None:
-    """Refuses a limit that nothing could show to be met, and more labels than a code can count."""
-    if max_leak is not None and not people_known:
-        raise JaxprivError(
-            "--max-leak needs a certificate, which counts people. Say who they are with --group, "
-            "or pass --one-row-per-person."
-        )
-    words, secrets = math.prod(columns.targets), math.prod(columns.private)
-    if words > MOST_WORDS or words**2 * secrets > _MOST_COUNTS:
-        raise JaxprivError(
-            f"The targets have {words:,} combinations and the private columns {secrets:,}. A "
-            f"certified code takes up to {MOST_WORDS:,} of the first, and {_MOST_COUNTS:,} for "
-            "their square times the second. Name fewer columns, or pass --defence both."
-        )
+def choose_code(scorer: Scorer, limits: Limits, seed: int) -> Choice:
+    """The most accurate labels that are expected to pass, and then as many bits as are.
 
-
-@threadpool_limits.wrap(1, "blas")  # Its products are too small to share.
-def choose_code(study: Study, reader: Reader, max_leak: float | None, seed: int) -> Choice:
-    """The richest code that is expected to meet the budget, or else the nearest to it.
-
-    The targets' accuracy comes first, and bits of detail take what budget is left.
+    If no labels are, the code is a constant.
     """
-    if len(faulty := np.flatnonzero(~(np.abs(study.features).max(axis=1) < _FARTHEST))):
-        raise JaxprivError(f"Row {faulty[0]} is too far from the training rows.")
     rng = np.random.default_rng([seed, 2])
-    training, validation = (
-        Seen.read(study, reader, study.enough_rows(part, seed)) for part in (TRAIN, VALIDATION)
-    )
-    rows, cells = validation.rows, study.secrets(validation.rows)[-1]
-    luck = leak_by_luck(study.secrets(training.rows)[-1], rng)
-
-    def overshoot(each: Candidate) -> float:
-        if max_leak is not None:
-            return max(forecast.bound for forecast in each.forecasts) - max_leak
-        # Tables from few people miss a small leak over many words, so a code also gets no more
-        # bits than the training people can balance.
-        leak = max(each.excess, luck * math.sqrt(each.code.bits)) - BUDGET
-        if each.code.bits <= 1:
-            return leak
-        widths = (
-            now.bound - max(now.chance + _WIDEST_CERTIFICATE, was.bound + BUDGET)
-            for now, was in zip(each.forecasts, labels.forecasts, strict=True)
-        )
-        return max([leak, *widths])
-
-    no_bits = np.zeros((study.features.shape[1], 0), np.float32), np.zeros((0, 1), np.float32)
-    codes = [
-        Code(each, *no_bits)
-        for each in fit_labellings(validation.logits, study.targets[rows], cells)
-    ]
     # Equal inputs share one draw. Where they are common, one key's words are not those that the
     # chances describe, so nothing may be left to chance.
-    repeats = study.coincidence(training.rows) > _MOST_COINCIDENCE
-    codes = [code.hardened() if repeats else code for code in codes]
-    plain = [score(study, code, rows, validation.chances(code), seed) for code in codes]
-    nearest = min(map(overshoot, plain))
-    # Where no code meets the budget, being a shade nearer is not worth any loss of accuracy.
-    tolerated = nearest + BUDGET / 4 if nearest > 0 else 0
-    fitting = [each for each in plain if overshoot(each) <= tolerated]
-    labels = max(fitting, key=lambda each: each.accuracy - _PRICE_OF_LEAK * each.excess)
+    repeats = scorer.study.coincidence(scorer.training.rows) > _MOST_COINCIDENCE
+    labels, tried = _choose_labels(scorer, repeats)
+    if labels.code.constant is not None:
+        return Choice(labels, tried)
 
-    richest = _add_bits(labels.code, study, training, rng)
-    richest = richest.hardened()._replace(labelling=richest.labelling) if repeats else richest
-    chances, detailed = validation.chances(richest), []
+    richest = _add_bits(labels.code, scorer, rng)
+    richest = richest.hardened()._replace(labelling=labels.code.labelling) if repeats else richest
+    chances, chosen = scorer.chances(richest), labels
+    # Tables from few people miss a small leak over many words, so by default a code gets no more
+    # bits than the training people can balance.
+    luck = 0 if limits.given else leak_by_luck(scorer.training.cells[-1], rng)
     for code in map(richest.first_bits, range(1, richest.bits + 1)):
-        merged = chances.reshape(len(rows), code.words, -1).sum(axis=2)
-        detailed.append(score(study, code, rows, merged, seed))
-    chosen = [labels, *(each for each in detailed if overshoot(each) <= 0)][-1]
-    misses = max_leak is None and chosen.excess > BUDGET + 2 * leak_by_luck(cells, rng)
-    return Choice(chosen, plain + detailed, misses)
+        merged = Chances(*(each.reshape(len(each), code.words, -1).sum(axis=2) for each in chances))
+        tried.append(each := scorer.score(contents(code.bits).capitalize(), code, merged))
+        is_balanced = luck * math.sqrt(code.bits) <= BUDGET and not each.overspent
+        chosen = each if is_balanced and each.is_safe else chosen
+    return Choice(chosen, tried)
 
 
-def _add_bits(code: Code, study: Study, training: Seen, rng: np.random.Generator) -> Code:
-    cells = study.secrets(training.rows)[-1]
-    most_words = min(MOST_WORDS, _MOST_COUNTS // (code.words * cells.classes))
+def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candidate]]:
+    plain = _balanced_labels(scorer, TIGHTENING, repeats)
+    enough = plain[0][0].accuracy - SMALL_LOSS
+    accurate = (each for each, _ in plain if each.accuracy >= enough)
+    if not (repeats or any(each.is_safe for each in accurate)):
+        # The reader is surer of the rows that it learnt, so they may need a balance of their own.
+        is_memorised = not all(each.fits_training for each, _ in plain if each.is_within_budget)
+        plain += _balanced_labels(scorer, LOOSENING, repeats, with_training=is_memorised)
+    tried = [each for each, _ in plain]
+    commonest = np.zeros(scorer.study.population.label_words, np.float32)
+    truth, classes = scorer.study.population.labels.targets, tried[0].code.classes
+    modes = [np.bincount(column).argmax() for column in truth[scorer.training.rows].T]
+    commonest[np.ravel_multi_index(modes, classes)] = 1
+
+    def diluted(base: Candidate, chances: Chances, share: float) -> tuple[str, Code, Chances]:
+        mixed = Chances(*((1 - share) * each + share * commonest for each in chances))
+        name = f"{base.name}, {share:.0%} constant" if share < 1 else "A constant"
+        return name, base.code._replace(constant=share * commonest), mixed
+
+    constant = scorer.score(*diluted(*plain[0], 1.0))
+
+    def worth(each: Candidate) -> float:
+        gain = each.accuracy - constant.accuracy
+        price = _PRICE_OF_LEAK * each.excess + _PRICE_OVER_BUDGET * each.overspent
+        return gain * each.pass_chance - price
+
+    safe = [each for each in tried if each.is_safe]
+    best = max(safe, key=worth, default=constant)
+    # Giving the constant to a share of the rows takes that share off every leak.
+    for base, chances in [] if repeats else plain:
+        for share in _CONSTANT_SHARES:
+            if (1 - share) * (base.accuracy - constant.accuracy) <= max(worth(best), 0):
+                break
+            each = scorer.score(*diluted(base, chances, share))
+            if each.is_safe:
+                best = max(best, each, key=worth)
+                break
+    return best, tried + [best] * (best.code.constant is not None)
+
+
+def _balanced_labels(
+    scorer: Scorer, path: Path, repeats: bool, *, with_training: bool = False
+) -> list[tuple[Candidate, Chances]]:
+    """Labels at each penalty, balanced on the validation people."""
+    parts = [scorer.validation] + [scorer.training] * with_training
+    truth = scorer.study.population.labels.targets
+    labellings = fit_labellings(path, [(p.logits, truth[p.rows], p.cells[-1]) for p in parts])
+    no_bits = np.zeros((scorer.study.features.shape[1], 0), "f4"), np.zeros((0, 1), "f4")
+    found = []
+    for penalty, labelling in zip(path.penalties, labellings, strict=True):
+        code = Code(labelling, *no_bits).hardened() if repeats else Code(labelling, *no_bits)
+        name = f"{'Blurred' if path is LOOSENING else 'Balanced'} labels, penalty {penalty:g}"
+        name, chances = name if penalty else "The predicted labels", scorer.chances(code)
+        found.append((scorer.score(name, code, chances), chances))
+    return found
+
+
+def _add_bits(code: Code, scorer: Scorer, rng: np.random.Generator) -> Code:
+    training, spreads = scorer.training, scorer.study.spreads
+    cells = training.cells[-1]
+    most_words = min(MOST_WORDS, MOST_COUNTS // (code.words * cells.classes))
     bits = min(_MOST_BITS, (most_words // code.words).bit_length() - 1)
     words = draw_words(training.chances(code), rng.random(len(training.rows)))
-    found = fit_details(training.features, study.spreads, words, code.words, cells, bits, rng)
+    found = fit_details(training.features, spreads, words, code.words, cells, bits, rng)
     return Code(code.labelling, *found)

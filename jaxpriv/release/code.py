@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 MOST_WORDS = 1024
+MOST_COUNTS = 2**24  # Combinations × private classes × words.
 _SUREST_LOG_ODDS = 8.0
 _HARDENING = 1e7
 
@@ -25,11 +26,13 @@ class Code(NamedTuple):
         labelling: For each target, how the reader's opinion shifts its classes: (context, 1 + k).
         projection: Standardised features to the values that the bits are cut from: (d, bits).
         offsets: Bit j's offset after each word of j bits, in row j: (bits, words).
+        constant: The chance of each combination of labels being given whatever the input is.
     """
 
     labelling: list[np.ndarray]
     projection: np.ndarray
     offsets: np.ndarray
+    constant: np.ndarray | None = None
 
     @property
     def classes(self) -> tuple[int, ...]:
@@ -43,6 +46,10 @@ class Code(NamedTuple):
     def words(self) -> int:
         return math.prod(self.classes) << self.bits
 
+    @property
+    def constant_share(self) -> float:
+        return 0.0 if self.constant is None else round(float(self.constant.sum()), 6)
+
     def first_bits(self, bits: int) -> "Code":
         return self._replace(projection=self.projection[:, :bits], offsets=self.offsets[:bits])
 
@@ -51,7 +58,8 @@ class Code(NamedTuple):
         labelling = [np.array(weights) for weights in self.labelling]
         for weights in labelling:
             weights[0, 0] += np.log(_HARDENING)
-        return Code(labelling, _HARDENING * self.projection, _HARDENING * self.offsets)
+        projection, offsets = _HARDENING * self.projection, _HARDENING * self.offsets
+        return self._replace(labelling=labelling, projection=projection, offsets=offsets)
 
 
 @jax.jit(static_argnums=1)
@@ -84,6 +92,8 @@ def chances(
     for target, weights in enumerate(code.labelling):
         labels = label_chances(weights, context(logits, target), logits[target])
         words = extend(words, labels[:, None])
+    if code.constant is not None:
+        words = (1 - code.constant.sum()) * words + code.constant
     values = features @ code.projection
     for bit in range(code.bits):
         log_odds = values[:, bit, None] + code.offsets[bit, : words.shape[1]]

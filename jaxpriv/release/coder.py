@@ -13,6 +13,9 @@ from jaxpriv.release import code as codes
 from jaxpriv.release.reader import Reader
 from jaxpriv.stats.draws import draw_words
 
+# 0.2.0 refuses a file with an array of this name. It would pass over any other, and leak.
+_CONSTANT = "labelling_constant"
+
 
 class Coder(NamedTuple):
     """Standardised features to templates."""
@@ -41,15 +44,18 @@ class Coder(NamedTuple):
         file, code = io.BytesIO(), self.code
         arrays: dict[str, Any] = {f"labelling_{i}": each for i, each in enumerate(code.labelling)}
         arrays |= {"projection": code.projection, "offsets": code.offsets}
+        if code.constant is not None:
+            arrays[_CONSTANT] = code.constant
         np.savez(file, read_classes=self.reader.classes, **arrays)
         return file.getvalue()
 
     @classmethod
     def from_bytes(cls, content: bytes, reader_params: Any) -> Self:
         arrays = dict(np.load(io.BytesIO(content)))
+        constant = arrays.pop(_CONSTANT, None)
         targets = sum(name.startswith("labelling_") for name in arrays)
         labelling = [arrays[f"labelling_{i}"] for i in range(targets)]
         return cls(
             Reader(reader_params, tuple(arrays["read_classes"].tolist())),
-            codes.Code(labelling, arrays["projection"], arrays["offsets"]),
+            codes.Code(labelling, arrays["projection"], arrays["offsets"], constant),
         )

@@ -1,39 +1,45 @@
 """The certified defence as a scikit-learn transformer."""
 
 import secrets
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxpriv.audit.attackers import quick_attackers
+from jaxpriv.audit.attribute import Attack, combine_labels
 from jaxpriv.audit.inputs import check_columns, number_values
-from jaxpriv.config import Config, DefenceConfig
+from jaxpriv.audit.results import Audit
+from jaxpriv.audit.views import make_views
+from jaxpriv.config import Config, DefenceConfig, MaxLeak, check_max_leak
+from jaxpriv.data.columns import Column
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION, draw_parts
-from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import finite_templates, fit_scaler, standardise
-from jaxpriv.release.certification import certify_code, failure, name_secrets
-from jaxpriv.release.choice import check_can_certify, choose_code
+from jaxpriv.release import outlook
 from jaxpriv.release.code import codebook
-from jaxpriv.release.coder import Coder
-from jaxpriv.release.reader import Reader, train_alone
+from jaxpriv.release.fitting import fit_code, with_certificate
+from jaxpriv.release.reader import train_alone
 from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
-from jaxpriv.release.study import Study
-from jaxpriv.training.defence import read_classes
+from jaxpriv.release.study import Population, Study
+from jaxpriv.stats.splits import relate_rows
 from jaxpriv.training.devices import fit_batch
-from jaxpriv.training.stages import Labels, defence_stage
-from jaxpriv.training.state import Columns
+from jaxpriv.training.stages import defence_stage
 
 
 class CertifiedTemplates(TransformerMixin, BaseEstimator):
     """Turns features into words of a finite code that keep ``y`` and hide ``private``.
 
-    It does what ``jaxpriv train --features`` does, without the audit and the report. A fitted
+    It does what ``jaxpriv train --features`` does, with quick attackers and no report. A fitted
     one holds its secret ``key_``, so guard a pickle of it as you would a run folder.
 
     Args:
-        max_leak: What the certificate must show. By default, the leak is held near chance.
+        max_leak: The limit on the leak: one for all private columns, a list with one for each, or
+            a dict by a data frame's titles. By default, a fifth of the way from chance to 1.
         random_state: Decides the split and the fit, but not the key.
 
     Attributes:
@@ -41,12 +47,17 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         bits_: The bits of detail in a template. With 0, it holds only the predicted labels.
         bounds_: The 95% upper bound on the leak of each private column, and last of several
             together. An entry is None where the people are unknown or too few.
+        certificate_: Those bounds, with all that the fit found.
         test_rows_: The rows that were set aside for the certificate.
     """
 
     __metadata_request__fit = {"private": True, "groups": True}  # noqa: RUF012
 
-    def __init__(self, max_leak: float | None = None, random_state: int = 0) -> None:
+    def __init__(
+        self,
+        max_leak: float | Sequence[float] | Mapping[str, float] | None = None,
+        random_state: Any = 0,
+    ) -> None:
         self.max_leak = max_leak
         self.random_state = random_state
 
@@ -58,7 +69,7 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         private: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> Self:
-        """Trains on 70% of the people, picks a code on 15%, and certifies it on the rest.
+        """Picks a code on 15% of the people, certifies it on 15 to 40%, and trains on the rest.
 
         Args:
             X: One row of features per record.
@@ -67,43 +78,39 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
             groups: Each row's person. Pass ``range(len(X))`` if no person has two rows.
 
         Raises:
-            LimitNotMetError: If the code misses its budget. The transformer then stays unfitted.
+            LimitNotMetError: If it does not pass. The transformer then stays unfitted.
         """
-        self.__dict__.pop("coder_", None)
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
         features = validate_data(self, X, dtype=[np.float32, np.float64])
-        if y is None or private is None:
-            raise JaxprivError("fit needs y, the labels to keep, and private, those to hide.")
-        hidden, kept = check_columns(_named("private", private), _named("y", y), len(features))
-        people = None if groups is None else number_values("groups", groups, len(features)).codes
-        split = np.full(len(features), TRAIN, np.int8)
-        everyone = np.arange(len(features)) if people is None else people
-        split = draw_parts(split, everyone, [TEST, VALIDATION], self.random_state)
-        if not (split == TRAIN).any():
-            raise JaxprivError("There are too few people to train, validate and test on.")
-        codes = [np.column_stack([c.codes for c in some.values()]) for some in (kept, hidden)]
-        classes = [tuple(len(c.classes) for c in some.values()) for some in (kept, hidden)]
-        labels = Labels(codes[0], codes[1], Columns(*classes), np.flatnonzero(split == TRAIN))
-        check_can_certify(labels.columns, people is not None, self.max_leak)
-        schedule = fit_batch(DefenceConfig.schedule, len(labels.rows), 1)
-        settings = DefenceConfig(feature_noise=0.0, schedule=schedule, max_leak=self.max_leak)
-        config = Config(defence=settings, seed=self.random_state)
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        population = _population(len(features), y, private, groups, seed := int(seed))
+        limits = population.limits(_by_column(self.max_leak, list(population.private)))
+        outlook.check_countable(population)
+        further = outlook.further_test_people(population, limits, seed)
+        population = outlook.with_test_people(population, further, seed)
+        test, labels = population.rows(TEST), population.labels
+        if obstacles := outlook.look_ahead(population, test, limits, is_code=True).obstacles:
+            Audit(obstacles=obstacles).judged(limits).decision.require()
 
-        scaler = fit_scaler(features[labels.rows])
+        schedule = fit_batch(DefenceConfig.schedule, len(labels.rows), 1)
+        config = Config(defence=DefenceConfig(feature_noise=0.0, schedule=schedule), seed=seed)
+        scaler, key = fit_scaler(features[labels.rows]), secrets.token_bytes(KEY_BYTES)
         scaled = standardise(scaler, features)
         params = train_alone(defence_stage(config, scaled, scaled, labels))["classifier"]
-        reader = Reader(params, read_classes(settings, labels.columns))
-        study = Study(scaled, scaler["scale"], *labels[:3], people, split)
-        choice = choose_code(study, reader, self.max_leak, config.seed)
-        coder = Coder(reader, choice.chosen.code)
-        bounds = certify_code(study, coder, self.max_leak, config.seed)
-        names = name_secrets(list(hidden))
-        if reason := failure(choice, dict(zip(names, bounds, strict=False)), self.max_leak):
-            raise LimitNotMetError(reason)
+        study = Study(population, scaled, scaler["scale"])
+        coder, certificate = fit_code(study, params, limits, seed)
+        tested = finite_templates(coder.templates, scaled[test], keyed_draws(key, features[test]))
+        result = with_certificate(_attack(tested, population, seed), certificate)
+        result.judged(limits).decision.require()
 
-        self.scaler_, self.coder_, self.key_ = scaler, coder, secrets.token_bytes(KEY_BYTES)
+        self.scaler_, self.coder_, self.key_, self.certificate_ = scaler, coder, key, certificate
         self.codebook_, self.bits_ = codebook(coder.code), coder.code.bits
-        self.bounds_ = [each.bound for each in bounds] or [None] * len(names)
-        self.test_rows_ = study.rows(TEST)
+        bounds = [*certificate.private.values(), certificate.joint]
+        self.bounds_ = [b.bound for b in bounds if b] or [None] * len(population.secrets)
+        self.test_rows_ = test
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
@@ -127,8 +134,49 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         return tags
 
 
-def _named(name: str, labels: ArrayLike) -> dict[str, np.ndarray]:
-    table = np.asarray(labels, object)
-    return (
-        {f"{name}[:, {i}]": c for i, c in enumerate(table.T)} if table.ndim > 1 else {name: table}
+def _population(rows: int, y: Any, private: Any, groups: Any, seed: int) -> Population:
+    if y is None or private is None:
+        raise JaxprivError("fit needs y, the labels to keep, and private, those to hide.")
+    hidden, kept = (
+        {name: Column(each.codes, tuple(each.classes)) for name, each in columns.items()}
+        for columns in check_columns(_named("private", private), _named("y", y), rows)
     )
+    people = None if groups is None else number_values("groups", groups, rows).codes
+    everyone = np.arange(rows) if people is None else people
+    split = draw_parts(np.full(rows, TRAIN, np.int8), everyone, [TEST, VALIDATION], seed)
+    if not (split == TRAIN).any():
+        raise JaxprivError("There are too few people to train, validate and test on.")
+    return Population(kept, hidden, people, split)
+
+
+def _named(name: str, labels: Any) -> dict[str, np.ndarray]:
+    table = np.asarray(labels, object)
+    if table.ndim < 2:
+        return {name: table}
+    titles = list(getattr(labels, "columns", []))
+    if not all(isinstance(title, str) for title in titles) or len(set(titles)) < table.shape[1]:
+        titles = [f"{name}[:, {i}]" for i in range(table.shape[1])]
+    return dict(zip(titles, table.T, strict=True))
+
+
+def _by_column(max_leak: Any, columns: list[str]) -> MaxLeak:
+    if np.ndim(max_leak) != 1:
+        return check_max_leak(max_leak)
+    if len(max_leak) != len(columns):
+        raise JaxprivError(f"max_leak has {len(max_leak)} limits for {len(columns)} columns.")
+    return check_max_leak(dict(zip(columns, max_leak, strict=True)))
+
+
+def _attack(templates: np.ndarray, population: Population, seed: int) -> Audit:
+    """Of the test rows. The quick attackers include a code's best, the look-up table."""
+    test, rng = population.rows(TEST), np.random.default_rng(seed)
+    private, targets = (
+        {name: column.take(test).values() for name, column in columns.items()}
+        for columns in (population.private, population.targets)
+    )
+    hidden, kept = check_columns(private, targets, len(test))
+    people = None if population.groups is None else population.people(test)
+    rows = relate_rows(templates, combine_labels(hidden | kept, len(test)), people)
+    attack = Attack(templates, make_views(templates), rows, kept, quick_attackers)
+    leaks = {name: attack.on(secret, rng) for name, secret in hidden.items()}
+    return Audit(private=leaks, joint=attack.on_all(hidden, rng))

@@ -50,7 +50,7 @@ def render_report(
         sentence=sentence,
         images_leak=wording.images_leak(figures),
         people_link=wording.people_link(figures),
-        maps=pictures.draw_maps(points, point_labels),
+        maps=pictures.draw_maps(points, point_labels) if point_labels else [],
         plots=pictures.plot_trade_off(figures["code"]["trade_off"]) if figures["code"] else [],
         examples=examples,
     )

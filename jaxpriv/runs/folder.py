@@ -14,9 +14,11 @@ from jaxpriv.runs.places import in_bucket, locate, reaching, remove, write_whole
 FORMAT = 1
 METRICS, TENSORBOARD, PROFILE = "metrics.jsonl", "tensorboard", "profile"
 CODE, CERTIFICATE, KEY = "code.npz", "certificate.json", "secret.key"
+AUDIT, REPORT = "audit.json", "report.html"
+DECISION = "decision"  # The record's entry on whether the run passed: None until its audit ends.
 _RECORD, _CHECKPOINTS = "run.json", "checkpoints"
-_OF_TRAINING = (_CHECKPOINTS, PROFILE, TENSORBOARD, METRICS, _RECORD)
-_WRITTEN = (*_OF_TRAINING, CODE, CERTIFICATE, KEY, "audit.json", "report.html")
+_OF_TRAINING = (_CHECKPOINTS, PROFILE, TENSORBOARD, METRICS)
+_RESULTS = (CODE, CERTIFICATE, KEY, AUDIT, REPORT)
 
 Record = Mapping[str, Any]
 
@@ -50,6 +52,10 @@ class Run:
         """Replaces a small file at one stroke. In a local folder, a secret is its owner's alone."""
         self.confirm_lock()
         write_whole(self.folder / name, content, secret=secret)
+
+    def write_record(self, decision: Record | None = None) -> None:
+        record = {**self.record, DECISION: decision}
+        self.write_file(_RECORD, (json.dumps(record, indent=2) + "\n").encode())
 
     def read_file(self, name: str) -> bytes | None:
         """A small file's content, or None if there is no such file."""
@@ -97,14 +103,14 @@ def check_out_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def claim_run(
-    folder: Path, record: Record, upgrade: Callable[[Record], Record] = dict
+    folder: Path, record: Record, binding: Callable[[Record], Record] = dict
 ) -> Iterator[Run]:
     """Locks a folder for a new run, or for going on with one that has the same record.
 
-    A run that fails before its first checkpoint leaves nothing behind.
+    A run that fails before its first checkpoint leaves nothing behind, unless it has results.
 
     Args:
-        upgrade: Gives an earlier version's record the settings that have been added since.
+        binding: The part of an earlier record that this one must repeat.
     """
     record = json.loads(json.dumps({"format": FORMAT, **record}))
     is_new = not in_bucket(folder) and not folder.exists()
@@ -113,10 +119,10 @@ def claim_run(
         folder.mkdir(parents=True, exist_ok=True)
     with locks.lock(folder) as confirm_lock:
         run = Run(folder, record, confirm_lock)
-        _refuse_other_work(run, upgrade)
+        _refuse_other_work(run, binding)
         try:
             if not run.has_checkpoint():
-                run.write_file(_RECORD, (json.dumps(record, indent=2) + "\n").encode())
+                run.write_record()
             yield run
         finally:
             if not run.has_checkpoint():
@@ -126,23 +132,23 @@ def claim_run(
 def differences(was: Any, now: Any, name: str = "") -> Iterator[str]:
     """How one record differs from an earlier one. An entry that only the later has is no change."""
     if isinstance(was, dict) and isinstance(now, dict):
-        for key in was:
+        for key in (key for key in was if name or key != DECISION):
             yield from differences(was[key], now.get(key), f"{name}.{key}" if name else key)
     elif json.dumps(was) != json.dumps(now) and was != now:  # JSON has no tuples.
         yield f"{name} was {was!r:.200} and is now {now!r:.200}"
 
 
-def _refuse_other_work(run: Run, upgrade: Callable[[Record], Record]) -> None:
+def _refuse_other_work(run: Run, binding: Callable[[Record], Record]) -> None:
     if run.read_file(_RECORD) is None:
         with reaching(run.folder):
-            taken = [name for name in _WRITTEN if (run.folder / name).exists()]
+            taken = [name for name in _OF_TRAINING + _RESULTS if (run.folder / name).exists()]
         if taken:
             raise JaxprivError(
                 f"{run.folder} is not a run folder, and its {taken[0]} would be overwritten. "
                 "Choose another --out."
             )
     elif (earlier := saved_record(run.folder)) and (
-        found := list(differences(upgrade(earlier), run.record))
+        found := list(differences(binding(earlier), run.record))
     ):
         raise JaxprivError(
             f"{run.folder} holds another run: {'; '.join(found)}. "
@@ -156,6 +162,9 @@ def _remove_unsaved(run: Run, is_new: bool) -> None:
         run.confirm_lock()
         for name in _OF_TRAINING:
             remove(run.folder / name)
+        if any((run.folder / name).exists() for name in _RESULTS):
+            return
+        remove(run.folder / _RECORD)
         if is_new:
             remove(run.folder / locks.NAME)
             run.folder.rmdir()

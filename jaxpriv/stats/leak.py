@@ -48,9 +48,7 @@ class Cells:
 
     @cached_property
     def testable(self) -> np.ndarray:
-        """Cells with enough people, in a combination that has a second such cell."""
-        large = self.people >= MIN_CELL_PEOPLE
-        return large & (large.sum(axis=1, keepdims=True) >= 2)
+        return _testable(self.people)
 
     @cached_property
     def tested(self) -> np.ndarray:
@@ -81,7 +79,7 @@ def estimate_leak(cells: Cells, guess: np.ndarray, rows: np.ndarray | None = Non
     Where only some classes of a combination are testable, the gain over guessing among those is
     rescaled, so that chance is always 1 / classes. The interval's upper end is cautious in three
     ways. It starts from chance if the attacker did worse, since guessing is open to any attacker.
-    It counts rows that cannot be tested as fully leaked. It is 1 if there are very few people.
+    It counts cells that cannot be tested as fully leaked. It is 1 if there are very few people.
     """
     chance = 1 / cells.classes
     asked = np.arange(len(guess)) if rows is None else rows
@@ -109,9 +107,42 @@ def estimate_leak(cells: Cells, guess: np.ndarray, rows: np.ndarray | None = Non
     # An attacker who always gives one answer shows no variance, and proves nothing by it.
     inflation = max(inflation, at_chance / (chance * (1 - chance)))
     high = intervals.wilson(max(leak, chance), draws / inflation, people)[1]
-    high += (1 - high) * (1 - len(rows) / len(asked))
+    high += (1 - high) * untested_share(cells.count(asked), cells.testable)
     too_few = intervals.effective_count(np.bincount(person, weight)) < MIN_PEOPLE_TO_PASS
     return Estimate(leak, low, 1.0 if too_few else high)
+
+
+def untested_share(counts: np.ndarray, testable: np.ndarray) -> float:
+    """The share of the way from chance to 1 that rests on cells which have rows and are too small.
+
+    A rare class weighs as much in a balanced accuracy as a common one, however few its rows.
+    """
+    present = counts > 0
+    local = (present & ~testable).sum(axis=1) / np.maximum(present.sum(axis=1) - 1, 1)
+    return float(np.average(np.minimum(local, 1), weights=counts.sum(axis=1)))
+
+
+def lowest_upper_end(counts: np.ndarray) -> float:
+    """Where `estimate_leak` ends for a constant guess, on independent rows in these cells."""
+    testable, chance = _testable(counts), 1 / counts.shape[1]
+    tested = np.where(testable, counts, 0)
+    if not tested.any():
+        return 1.0
+    local_chance = 1 / testable.sum(axis=1, keepdims=True).clip(2)
+    weight = tested.sum(axis=1, keepdims=True) / tested.sum() * local_chance
+    squares = testable * weight**2 / counts.clip(1)
+    if squares.sum() > 1 / MIN_PEOPLE_TO_PASS:
+        return 1.0
+    variance = np.sum(squares * (1 - chance) ** 2 * local_chance / (1 - local_chance))
+    draws = chance * (1 - chance) / variance / _CROSS_FIT_VARIANCE
+    high = intervals.wilson(chance, draws, int(tested.sum()))[1]
+    return high + (1 - high) * untested_share(counts, testable)
+
+
+def _testable(people: np.ndarray) -> np.ndarray:
+    """Cells with enough people, in a combination that has a second such cell."""
+    large = people >= MIN_CELL_PEOPLE
+    return large & (large.sum(axis=1, keepdims=True) >= 2)
 
 
 def is_below_chance(estimate: Estimate, chance: float) -> bool:

@@ -3,13 +3,11 @@
 import numpy as np
 from scipy import sparse
 
-from jaxpriv.stats.draws import draw_words
-from jaxpriv.stats.leak import MIN_PEOPLE_TO_PASS, Cells, estimate_leak
-from jaxpriv.stats.splits import FOLDS, combine, split_by_person
+from jaxpriv.stats.leak import Cells
+from jaxpriv.stats.splits import FOLDS, split_by_person
 
 _REPEATS = 4
 _COINS = 200
-_PRIOR_ROWS = 20  # Draws a small cell towards the words of its whole combination.
 
 
 class _Tables:
@@ -58,45 +56,21 @@ def look_up_leak(chances: np.ndarray, cells: Cells, rng: np.random.Generator) ->
     return tables.leak(hits)
 
 
-def hindsight_leak(chances: np.ndarray, cells: Cells) -> float:
-    """The leak of these very rows to the table that suits them best."""
-    tables = _Tables(chances, cells)
-    return tables.leak(tables.hits(tables.count(), tables.count()))
+def hindsight_leak(chances: np.ndarray, cells: Cells) -> tuple[float, float]:
+    """The leak of these very rows to the table that suits them best, and its standard error.
 
-
-def leak_of_several(
-    chances: np.ndarray, cells: Cells, rows_each: int, rng: np.random.Generator
-) -> float | None:
-    """The leak to an attacker who multiplies the likelihoods of several words of one person.
-
-    None unless enough people have so many rows with one private class.
+    Every cell that has a row counts, and every row counts, however many its person has.
     """
-    owner = combine(cells.person, cells.secret)
-    shuffled = rng.permutation(len(owner))
-    by_owner = shuffled[np.argsort(owner[shuffled], kind="stable")]
-    firsts = np.searchsorted(owner[by_owner], np.flatnonzero(np.bincount(owner) >= rows_each))
-    if len(firsts) < MIN_PEOPLE_TO_PASS:
-        return None
-    albums = by_owner[firsts[:, None] + np.arange(rows_each)]
-    rows = albums.ravel()
-    scored = Cells(cells.secret[rows], cells.combination[rows], cells.person[rows], cells.classes)
-    leaks = []
-    for _ in range(_REPEATS):
-        words = draw_words(chances[rows], rng.random(len(rows)))
-        evidence = np.zeros((len(rows), cells.classes))
-        for split in split_by_person(cells.person, cells.cell, rng, FOLDS):
-            asked, known = np.isin(rows, split.test), np.append(split.train, split.validation)
-            members = sparse.csr_array(
-                (np.ones(len(known)), (cells.cell[known], known)), (cells.people.size, len(chances))
-            )
-            counts = (members @ chances).reshape(*cells.people.shape, -1)
-            usual = counts.sum(axis=1, keepdims=True) + 1e-9
-            counts += _PRIOR_ROWS * usual / usual.sum(axis=2, keepdims=True)
-            likelihood = np.log(counts / counts.sum(axis=2, keepdims=True))
-            evidence[asked] = likelihood[scored.combination[asked], :, words[asked]]
-        together = evidence.reshape(len(albums), rows_each, -1).sum(axis=1).repeat(rows_each, 0)
-        leaks.append(estimate_leak(scored, scored.guess(together)).leak)
-    return float(np.mean(leaks))
+    counts, chance, rows = cells.count(), 1 / cells.classes, np.arange(len(chances))
+    size = counts.ravel()[cells.cell]
+    members = sparse.csr_array((1 / size, (cells.cell, rows)), (counts.size, len(rows)))
+    guess = (members @ chances).reshape(*counts.shape, -1).argmax(axis=1)
+    hit = np.sum(chances, axis=1, where=guess[cells.combination] == cells.secret[:, None])
+    present = (counts > 0).sum(axis=1)[cells.combination]
+    share = counts.sum(axis=1)[cells.combination] / len(rows)
+    weight = (present > 1) * share * (1 - chance) / (present - 1).clip(1) / size
+    by_person = np.bincount(cells.person, weight * (hit - (members @ hit)[cells.cell]))
+    return float(chance + weight @ (hit - 1 / present)), float(np.linalg.norm(by_person))
 
 
 def leak_by_luck(cells: Cells, rng: np.random.Generator) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import ortho_group
 
-from jaxpriv.audit import attribute, audit, controls
+from jaxpriv.audit import audit, core
 from jaxpriv.audit.attackers import look_up
 from jaxpriv.audit.crossfit import cross_fit
 from jaxpriv.errors import JaxprivError
@@ -85,7 +85,7 @@ def test_an_inverted_attacker_is_flagged_and_never_passes(rng, monkeypatch):
 
         return {"inverted": attacker}
 
-    monkeypatch.setattr(attribute, "all_attackers", inverted)
+    monkeypatch.setattr(core, "all_attackers", inverted)
     secret = rng.integers(2, size=2000)
     found = attack(secret, secret)
     assert found.leak < 0.01
@@ -97,8 +97,7 @@ def test_attackers_that_learn_nothing_fail_the_planted_control(rng, monkeypatch)
     def blind(views, value):
         return {"blind": lambda lesson: np.zeros((len(lesson.asked), 2))}
 
-    for module in (attribute, controls):
-        monkeypatch.setattr(module, "all_attackers", blind)
+    monkeypatch.setattr(core, "all_attackers", blind)
     secret = rng.integers(2, size=2000)
     found = attack(secret, secret)
     assert not found.controls["planted"].passed

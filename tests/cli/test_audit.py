@@ -41,8 +41,8 @@ def test_a_leak_exits_1_only_against_a_limit_and_names_stay_text(run, tmp_path):
     assert figures["private"]["secret"]["bound"] is figures["reconstruction"] is None
     status, text = run("--private", "secret", "--private", "[/b]", "--max-leak", "0.55")
     assert status == 1
-    assert "is exceeded: 'secret'" in text
-    assert "is not shown to be met: '[/b]'" in text
+    assert "for secret is exceeded" in text
+    assert "for [/b] is not shown to be met" in text
 
 
 def test_shuffled_templates_are_joined_to_labels_and_images_by_name(run, tmp_path):
@@ -70,9 +70,9 @@ def test_shuffled_templates_are_joined_to_labels_and_images_by_name(run, tmp_pat
 
 
 def test_features_that_miss_their_target_raise_the_question_of_order(run):
-    assert "another order" not in run("--private", "[/b]", "--target", "secret")[1]
+    assert "different orders" not in run("--private", "[/b]", "--target", "secret")[1]
     np.save("templates.npy", np.ones((ROWS, 2)))
-    assert "another order" in run("--private", "[/b]", "--target", "secret")[1]
+    assert "different orders" in run("--private", "[/b]", "--target", "secret")[1]
 
 
 def test_a_runs_own_audit_is_not_overwritten(run, tmp_path):

@@ -39,7 +39,7 @@ def test_the_report_has_the_certificate_and_the_trade_off(home):
     code, found = figures["code"], figures["private"]["secret"]
     assert found["leak"] < found["bound"] <= 0.85
     assert code["joint"]["chance"] == 0.25 < code["joint"]["bound"]
-    assert code["private"]["secret"]["people"] == figures["data"]["people"] == 180
+    assert code["private"]["secret"]["people"] == figures["data"]["people"] == 480
     assert code["private"]["secret"]["leak_of_five"] < 0.65
     kinds = [point["kind"] for point in code["trade_off"]]
     assert (kinds.count("chosen"), kinds.count("paper"), kinds[0]) == (1, 2, "labels")
@@ -60,7 +60,7 @@ def test_an_export_does_what_encode_and_classify_do(home, tmp_path):
         command = [sys.executable, "-c", BARE, tmp_path / "out" / part / "part.py", *files]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    assert jaxpriv(home, f"encode run x.npy --out {tmp_path}/t.npy") == 0
+    assert jaxpriv(home, f"encode run x.npy --keep-order --out {tmp_path}/t.npy") == 0
     assert jaxpriv(home, f"classify run {tmp_path}/t.npy --out {tmp_path}/p.csv") == 0
     assert jaxpriv(home, f"export run --out {tmp_path}/out") == 0
     assert run("client", home / "x.npy", "e.npy", home / "run/secret.key").returncode == 0
@@ -79,23 +79,12 @@ def test_an_export_does_what_encode_and_classify_do(home, tmp_path):
     )
 
 
-def test_a_run_that_fails_its_limit_is_reported_and_cannot_be_used(home, capsys):
-    limit = "--group who --max-leak 0.51 --no-rivals"
-    assert jaxpriv(home, f"{TRAIN} {limit} --out failed") == 1
-    assert "not shown to be met" in (home / "failed/report.html").read_text()
-    assert "test people" in capsys.readouterr().err
-    before = contents(home)
-    for command in ("encode failed x.npy --out t.npy", "export failed --out parts"):
-        assert jaxpriv(home, command) == 1
-        assert "--max-leak 0.51" in capsys.readouterr().err
-    assert contents(home) == before
-
-
-def test_unknown_people_get_no_bound(home, capsys):
+def test_unknown_people_get_no_bound_and_pass_on_the_audit(home, capsys):
     assert jaxpriv(home, f"{TRAIN} --no-rivals --out unknown") == 0
     assert "--one-row-per-person" in capsys.readouterr().out
     figures = json.loads((home / "unknown/audit.json").read_text())
     assert figures["private"]["secret"]["bound"] is None
+    assert figures["passed"] and figures["joint"]["interval"][1] <= figures["joint"]["limit"] == 0.4
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,10 @@ def home(tmp_path_factory):
     return home
 
 
-def test_features_keep_their_order_and_labels_their_spelling(home, tmp_path):
+def test_features_can_keep_their_order_and_labels_their_spelling(home, tmp_path):
     (tmp_path / "t.rows.csv").write_text("file\nstale.png\n")
-    assert jaxpriv(home, f"encode run x.npy --out {tmp_path}/t.npy") == 0
-    assert not (tmp_path / "t.rows.csv").exists()
+    assert jaxpriv(home, f"encode run x.npy --keep-order --out {tmp_path}/t.npy") == 0
+    assert pd.read_csv(tmp_path / "t.rows.csv").row.tolist() == list(range(400))
     assert jaxpriv(home, f"classify run {tmp_path}/t.npy --out {tmp_path}/p.csv") == 0
     wanted = pd.read_csv(home / "y.csv").drop(columns="secret").replace("=huge", "'=huge")
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "p.csv"), wanted)
@@ -77,7 +77,7 @@ def test_a_finished_run_is_not_trained_again(home, capsys):
         (f"{SHORT} --data digits", "--data is for images"),
         (f"{TRAIN} --defence none --learning-rate 1e30 --out new", "NaN"),
         (f"{TRAIN} --attribute-weight 5 --out run", "--defence both"),
-        (f"{TRAIN} --max-leak 0.99 --out run", "counts people"),
+        (f"{TRAIN} --max-leak size=0.6 --out run", "not one of the private columns"),
         ("train --features x.npy --labels y.csv --target size", "--private"),
         ("train --backend pallas", "this is a CPU"),
         ("encode run x.npy --out x.npy", "overwrite"),

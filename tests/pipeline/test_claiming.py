@@ -19,14 +19,14 @@ CONFIG = preset(defence="both")
 def start(out, devices, config=CONFIG, data=DATA):
     """The folder and the encoder's batch size, with the CPU's devices taken for accelerators."""
 
-    def config_for(hardware):
+    def config_for(hardware, further_test_people):
         if hardware is None:
             return config
         pod = hardware._replace(accelerators=True)
         schedule = scale("encoder", config.encoder.schedule, "auto", 10**6, pod)
         return config.replace(encoder=config.encoder.replace(schedule=schedule))
 
-    with claim(out, "data", data, config_for, jax.devices()[:devices]) as (run, settled):
+    with claim(out, "data", data, config_for, 0, jax.devices()[:devices]) as (run, settled):
         if not run.has_checkpoint():
             with Checkpoints(run.checkpoints("encoder")) as checkpoints:
                 checkpoints.save(1, {"w": np.zeros(1)})

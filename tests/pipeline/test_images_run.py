@@ -119,7 +119,7 @@ def test_a_bad_image_is_named_and_nothing_is_written(home, trained, tmp_path):
     assert pipeline.encode(
         trained.folder, tmp_path / "in", tmp_path / "t.npy", skip_bad=True
     ).skipped
-    assert read_csv(tmp_path / "t.rows.csv") == [{"file": "./=1+1.png"}]
+    assert [row["file"] for row in read_csv(tmp_path / "t.rows.csv")] == ["./=1+1.png"]
 
 
 def test_an_encoder_starts_from_another_run(trained):
@@ -137,7 +137,7 @@ def certified(home, trained):
     encoder = CONFIG.encoder.replace(
         init=str(trained.folder), schedule=CONFIG.encoder.schedule.replace(epochs=0)
     )
-    defence = preset().defence.replace(schedule=CONFIG.defence.schedule, rivals=False)
+    defence = preset().defence.replace(schedule=CONFIG.defence.schedule, rivals=False, max_leak=1)
     config = CONFIG.replace(encoder=encoder, defence=defence)
     return pipeline.train(load(home), config, home / "certified", devices=jax.devices()[:1])
 

@@ -11,13 +11,13 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
+from jaxpriv.data.columns import Column
 from jaxpriv.data.splits import TEST, VALIDATION
 from jaxpriv.errors import JaxprivError, LimitNotMetError
 from jaxpriv.models.batching import standardise
 from jaxpriv.release.certification import certify_code
-from jaxpriv.release.study import Study
+from jaxpriv.release.study import Population, Study
 from jaxpriv.release.transformer import CertifiedTemplates
-from jaxpriv.training.state import Columns
 
 ROWS, NEW_ROWS = 8000, 60_000
 MIXING = np.linalg.qr(np.random.default_rng(0).normal(size=(12, 12)))[0]
@@ -105,9 +105,9 @@ def test_a_few_people_with_many_rows_cannot_hide_behind_the_rest(fitted):
     person = np.append(np.arange(ROWS), rows.repeat(200))
     split = np.where(np.isin(person, fitted.test_rows_), TEST, VALIDATION)
     scaled = standardise(fitted.scaler_, x[person])
-    labels = target[person, None], secret[person, None], Columns((2,), (2,))
-    study = Study(scaled, np.ones(12), *labels, person, split)
-    assert certify_code(study, fitted.coder_, None, 0)[0].bound > 0.7
+    y, s = ({"": Column(column[person], ("0", "1"))} for column in (target, secret))
+    study = Study(people := Population(y, s, person, split), scaled, np.ones(12))
+    assert certify_code(study, fitted.coder_, people.limits(None), 0)[0].bound > 0.7
 
 
 @pytest.mark.parametrize("varying", [0, 1])
@@ -120,14 +120,16 @@ def test_features_with_nothing_more_to_tell_get_a_code_that_works(varying):
 
 def test_a_missed_limit_leaves_it_unfitted(fitted):
     x, target, secret, _ = population(ROWS, 1)
-    again = pickle.loads(pickle.dumps(fitted)).set_params(max_leak=0.502)
-    with pytest.raises(LimitNotMetError, match=r"needs about [\d,]+ test people"):
+    again = pickle.loads(pickle.dumps(fitted)).set_params(max_leak=0.5005)
+    with pytest.raises(LimitNotMetError, match="times as many people"):
         again.fit(x, target, private=secret, groups=range(ROWS))
     with pytest.raises(NotFittedError):
         again.transform(x)
+    assert not hasattr(again, "bounds_")
 
 
-def test_the_test_rows_decide_nothing_but_the_bound(fitted):
+def test_the_test_rows_decide_nothing_but_the_bound():
+    fitted = fit(max_leak=1)
     x, target, secret, _ = population(ROWS, 1)
     rows = fitted.test_rows_
     secret[rows] = fitted.transform(x[rows])[:, 2] > 0
@@ -135,6 +137,19 @@ def test_the_test_rows_decide_nothing_but_the_bound(fitted):
     assert again.coder_.to_bytes() == fitted.coder_.to_bytes()
     assert again.bounds_[0] is None or again.bounds_[0] > 0.9
     assert again.key_ != fitted.key_
+    with pytest.raises(LimitNotMetError, match="not shown to be met"):
+        again.set_params(max_leak=0.8).fit(x, target, private=secret, groups=range(ROWS))
+
+
+def test_without_people_it_is_held_to_the_limit_by_an_attack():
+    x, target, secret, _ = population(ROWS, 1)
+    fitted = CertifiedTemplates(random_state=np.random.RandomState(0)).fit(
+        x, target, private=secret
+    )
+    assert fitted.bounds_ == [None]
+    secret[fitted.test_rows_] = fitted.transform(x[fitted.test_rows_])[:, 2] > 0
+    with pytest.raises(LimitNotMetError, match="is exceeded"):
+        fitted.set_params(random_state=np.random.RandomState(0)).fit(x, target, private=secret)
 
 
 def test_a_template_is_a_row_of_the_codebook_that_its_input_and_the_key_decide(fitted):
@@ -175,7 +190,8 @@ def test_several_columns_of_several_classes_in_a_pipeline():
     [
         ({}, {"private": None}, "needs y"),
         ({}, {"private": [0, 1]}, "has 2"),
-        ({"max_leak": 0.6}, {}, "counts people"),
+        ({"max_leak": [0.6, 0.7]}, {}, "2 limits for 1 columns"),
+        ({"max_leak": 0.6}, {"private": np.arange(200).reshape(-1, 2) // 2 % [2, 3]}, "differ"),
         ({"max_leak": 55}, {"groups": range(100)}, "between 0 and 1"),
         ({}, {"y": np.random.default_rng(0).integers(2, size=(100, 11))}, "2,048 combinations"),
         ({}, {"groups": np.arange(100) % 2}, "too few people"),

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from jaxpriv.audit import audit, write_report
+from jaxpriv.audit import Audit, audit, write_report
 from jaxpriv.reporting.pictures import draw_maps
 from jaxpriv.reporting.wording import headline
 
@@ -35,7 +35,7 @@ def result():
 
 
 def test_the_page_is_self_contained_and_names_stay_text(result, tmp_path):
-    write_report(result, tmp_path, facts={NAME: NAME})
+    write_report(result, tmp_path, facts={NAME: NAME}, show_images=True)
     page = Page(tmp_path / "report.html")
     assert not {"script", "b", "i", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
@@ -45,8 +45,8 @@ def test_the_page_is_self_contained_and_names_stay_text(result, tmp_path):
     assert "contains 8 of your original images" in page.text
 
 
-def test_the_page_can_leave_the_images_out_and_the_json_never_has_them(result, tmp_path):
-    write_report(result, tmp_path, show_images=False)
+def test_the_page_leaves_the_images_out_by_default_and_the_json_never_has_them(result, tmp_path):
+    write_report(result, tmp_path)
     page = Page(tmp_path / "report.html")
     assert "img" not in {tag for tag, _ in page.tags}
     assert "contains none of your images" in page.text
@@ -67,20 +67,18 @@ def test_images_alone_can_be_audited(tmp_path, rows, sentence):
 
 def test_images_do_not_pass_on_an_interval_that_allows_a_large_gain():
     drawn = {"ssim_gain_interval": [0.0, 0.2]}
-    figures = {"private": {}, "reconstruction": drawn, "reidentification": None}
+    figures = Audit().to_dict() | {"reconstruction": drawn}
     assert headline(figures)[0] == "too little data"
 
 
 def test_the_headline_is_as_grave_as_the_worst_finding():
-    figures = {
-        "private": {"Age": {"verdict": "no leak found", "bound": None}},
-        "reconstruction": {"ssim_gain_interval": [-0.01, 0.01]},
-        "reidentification": None,
-    }
+    found = {"verdict": "no leak found", "bound": None, "limit": None, "chance": 0.5}
+    figures = Audit().to_dict() | {"private": {"Age": found}}
     assert headline(figures) == ("no leak found", "Newly trained attackers found no leak of Age.")
-    figures["private"]["Sex"] = {"verdict": "too little data", "bound": 0.6}
+    assert headline(figures | {"passed": False}) == ("leak", "Not passed.")
+    assert "nothing is known of Age" in headline(figures | {"in_step": False})[1]
+    figures["private"]["Sex"] = found | {"verdict": "too little data"}
     assert headline(figures)[0] == "too little data"
-    assert headline(figures)[1].endswith("beyond the targets, is 60.0% for Sex.")
     figures["reconstruction"] = {"ssim_gain_interval": [0.1, 0.2]}
     verdict, sentence = headline(figures)
     assert verdict == "leak"

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxpriv.release.code import Code
+from jaxpriv.release.several import leak_of_several
 from jaxpriv.stats.draws import draw_words
 from jaxpriv.stats.leak import Cells
-from jaxpriv.stats.look_up import leak_by_luck, leak_of_several, look_up_leak
+from jaxpriv.stats.look_up import hindsight_leak, leak_by_luck, look_up_leak
 
 
 def noisy_secret(people, rows_each, right):
@@ -28,8 +30,20 @@ def test_a_table_gains_nothing_from_words_that_only_name_the_person():
 def test_five_rows_leak_as_a_majority_of_five_does():
     chances, cells, rng = noisy_secret(2000, 6, 0.7)
     majority = stats.binom.sf(2, 5, 0.7)
-    assert leak_of_several(chances, cells, 5, rng) == pytest.approx(majority, abs=0.015)
-    assert leak_of_several(chances, cells, 7, rng) is None
+    code = Code([np.zeros((1, 2))], np.zeros((1, 1)), np.zeros((1, 1)))  # One label, and one bit.
+    known = code, chances, np.zeros((len(chances), 1), int), np.arange(len(chances)), cells
+    assert leak_of_several(*known, 5, rng) == pytest.approx(majority, abs=0.015)
+    assert leak_of_several(*known, 7, rng) is None
+
+
+def test_the_hindsight_leak_has_the_error_of_its_people_and_not_of_its_rows():
+    rng, person = np.random.default_rng(0), np.arange(4000) // 8
+    secret, found = (person < 100).astype(int), []
+    for _ in range(200):
+        word = secret ^ (rng.random(500) < 0.2)[person]
+        found.append(hindsight_leak(np.eye(2)[word], Cells(secret, 0 * secret, person, 2)))
+    leaks, errors = np.array(found).T
+    assert (leaks.mean(), errors.mean()) == pytest.approx((0.8, leaks.std()), abs=0.004)
 
 
 def test_luck_is_what_a_fair_coin_seems_to_leak():

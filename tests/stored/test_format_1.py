@@ -3,6 +3,7 @@
 import json
 import pickle
 import runpy
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from sklearn.datasets import load_digits
 
 from jaxpriv import pipeline
 from jaxpriv.errors import LimitNotMetError
+from tests.cli.test_train import contents, jaxpriv
+from tests.stored.write import RUNS
 
 USABLE = ["certified", "limited", "uncounted", "both", "attribute", "reconstruction", "none"]
 
@@ -84,3 +87,44 @@ def test_the_svm_commands_model_still_reads_digits(home):
     pixels, digit = load_digits(return_X_y=True)
     right = model.predict(np.round(pixels * 255 / 16)).astype(int) == digit
     assert right.mean() == pytest.approx(fit["accuracy"], abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("certificate.json", lambda s: s["private"]["secret"].update(bound=0.62), "62.0%"),
+        ("certificate.json", lambda s: s.update(failure="No code keeps the leak"), "No code"),
+        ("audit.json", lambda s: s["private"]["secret"].update(interval=[0.6, 0.7]), "contradicts"),
+    ],
+)
+def test_a_default_run_is_judged_by_what_it_stored(tmp_path, file, change, cause):
+    run = unpack(tmp_path, ["certified"]) / "runs/certified/run"
+    change(stored := json.loads((run / file).read_text()))
+    (run / file).write_text(json.dumps(stored))
+    with pytest.raises(LimitNotMetError, match=cause):
+        pipeline.export(run, tmp_path / "parts")
+    pipeline.classify(run, run.parent / "templates.npy", tmp_path / "p.csv")
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_resumes_on_the_split_that_it_began_with(tmp_path, finished):
+    folder = unpack(tmp_path, ["inputs", "certified"]) / "runs/certified"
+    if not finished:
+        shutil.rmtree(folder / "run/checkpoints/model")
+    stages = contents(folder / "run/checkpoints/defence")
+    assert jaxpriv(tmp_path, f"{RUNS['certified']} --out {folder}/run") == 0
+    assert contents(folder / "run/checkpoints/defence") == stages
+    assert json.loads((folder / "run/audit.json").read_text())["data"]["people"] == 900
+    if finished:
+        templates = pipeline.load_model(folder / "run").templates(stored_inputs(tmp_path, "some"))
+        np.testing.assert_array_equal(templates, np.load(folder / "templates.npy"))
+
+
+def test_a_looser_limit_brings_a_run_back_with_the_code_that_it_shared(tmp_path):
+    run = unpack(tmp_path, ["inputs", "certified"]) / "runs/certified/run"
+    stored = json.loads((run / "certificate.json").read_text())
+    stored["private"]["secret"]["bound"] = 0.62
+    (run / "certificate.json").write_text(json.dumps(stored))
+    code, command = (run / "code.npz").read_bytes(), f"{RUNS['certified']} --out {run}"
+    assert [jaxpriv(tmp_path, command + limit) for limit in ("", " --max-leak 0.65")] == [1, 0]
+    assert (run / "code.npz").read_bytes() == code and pipeline.load_model(run).decision.passed
