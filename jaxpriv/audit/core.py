@@ -137,7 +137,7 @@ def audit(
 
     notes = _describe_rows(rows, people is not None) + [OUT_OF_STEP] * (in_step is False)
     notes += [
-        f"The column {title!r} names the rows. It is no feature, and was attacked only by itself."
+        f"The column {title!r} of the feature file is no feature, and was attacked by itself."
         for title in from_names
     ]
     linking = None if people is None else link_people(views, rows, combination, stream(2))

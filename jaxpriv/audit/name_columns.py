@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from jaxpriv.audit.attackers import all_attackers
 from jaxpriv.audit.attribute import combine_labels, measure_leak
@@ -36,11 +37,12 @@ def attack_names(
 
 
 def _describe(names: pd.Series) -> np.ndarray:
-    """Counts of common fragments, and each name's place when sorted in three ways."""
-    counter = CountVectorizer(
-        analyzer="char", ngram_range=(1, 3), lowercase=False, max_features=_FRAGMENTS
-    )
-    fragments = counter.fit_transform("^" + names + "$").toarray()
+    """Counts of the fragments that vary most, and each name's place when sorted in three ways."""
+    counter = CountVectorizer(analyzer="char", ngram_range=(1, 3), lowercase=False, dtype=float)
+    counts = counter.fit_transform("^" + names + "$")
+    # Not the commonest, which are those of a folder that all the names share.
+    variances = mean_variance_axis(counts, axis=0)[1]
+    fragments = counts[:, np.argsort(-variances, kind="stable")[:_FRAGMENTS]].toarray()
     number = pd.to_numeric(names.str.extract(r"(-?\d+\.?\d*)")[0], errors="coerce").fillna(0)
     places = [each.rank() for each in (names, names.str[::-1], number)]
     return np.column_stack([fragments, *places, names.str.len()]).astype(np.float32)

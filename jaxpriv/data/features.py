@@ -1,9 +1,10 @@
 """Feature files: one row of numbers per image. Nothing is ever unpickled."""
 
+import contextlib
 import itertools
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -80,7 +81,18 @@ def _numpy(path: Path) -> tuple[np.ndarray, Keys]:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded, {}
-        return np.asarray(loaded[_only_array(path, loaded.files)]), {}
+        array = np.asarray(loaded[only := _only_array(path, loaded.files)])
+        return array, _beside(array, set(loaded.files) - {only}, loaded.__getitem__)
+
+
+def _beside(features: np.ndarray, names: set[str], read: Callable[[str], np.ndarray]) -> Keys:
+    """A file's other arrays. Those that are not one value for each row have no cells."""
+    keys: Keys = {name: [] for name in sorted(names)}
+    for name in keys:
+        with contextlib.suppress(ValueError, TypeError):  # Pickled objects are never opened.
+            if (array := np.squeeze(read(name))).shape == features.shape[:1]:
+                keys[name] = list(map(str, array))
+    return keys
 
 
 def _tensors(path: Path) -> tuple[np.ndarray, Keys]:
@@ -89,10 +101,11 @@ def _tensors(path: Path) -> tuple[np.ndarray, Keys]:
 
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            array = file.get_tensor(_only_array(path, file.keys()))
+            array = file.get_tensor(only := _only_array(path, file.keys()))
+            keys = _beside(array, set(file.keys()) - {only}, file.get_tensor)
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(error) from error
-    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array, {}
+    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array, keys
 
 
 def _parquet(path: Path) -> tuple[np.ndarray, Keys]:

@@ -43,16 +43,22 @@ def read_labelled_features(
             f"{features} holds templates in a secret order, so no table describes them row by "
             f"row. Put the {templates.order_file(features).name} that encode wrote beside them."
         )
+    unread = [name for name, cells in keys.items() if not cells]
+    keys = {title: cells for title, cells in keys.items() if cells}
     files, places, is_checked = order or (None, None, False)
     table = read_labels(
         labels, columns, group=group, rows=len(x), names=files, order=places, keys=keys
     )
+    notes = [f"The feature file's array {name!r} was neither read nor attacked." for name in unread]
     if order is not None:
-        joined = f"Labels were joined to the templates by {'file name' if files else 'row number'}."
-        table = dataclasses.replace(table, notes=(*table.notes, joined))
+        notes += [
+            f"Labels were joined to the templates by {'file name' if files else 'row number'}."
+        ]
+    table = dataclasses.replace(table, notes=(*table.notes, *notes))
     in_step = None
-    if is_checked or table.agree_with_keys:
+    # Row numbers lead back to the features, which were in step by the user's word alone.
+    if (is_checked and files) or table.agree_with_keys:
         in_step = True
-    elif are_shuffled or templates.look_like_templates(x):
+    elif not is_checked and (are_shuffled or templates.look_like_templates(x)):
         in_step = False
     return LabelledFeatures(x, table, files, keys, in_step)

@@ -69,6 +69,8 @@ def read_order(path: Path, templates: np.ndarray) -> Order | None:
         return None
     with record.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         header, *lines = [line for line in csv.reader(file) if line] or [[]]
+    if "checksum" in header and path.suffix != ".npy":
+        return None  # It is of NAME.npy, which may have been made from this very file.
     if {"file", "row"}.isdisjoint(header) or any(len(line) != len(header) for line in lines):
         raise JaxprivError(f"{record} is not as encode wrote it, with a column 'file' or 'row'.")
     if len(lines) != len(templates):

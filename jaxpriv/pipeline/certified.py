@@ -12,11 +12,14 @@ from jaxpriv.data.cache import digest
 from jaxpriv.pipeline.decisions import UNFINISHED, digest_of, read_certificate
 from jaxpriv.progress import Progress, quiet
 from jaxpriv.release.certificate import Certificate
-from jaxpriv.release.fitting import fit_code
+from jaxpriv.release.coder import Coder
+from jaxpriv.release.fitting import fit_code, make_certificate
 from jaxpriv.release.rivals import RIVALS, score_rival
 from jaxpriv.release.standalone import KEY_BYTES
 from jaxpriv.release.study import Study
 from jaxpriv.runs.folder import CERTIFICATE, CODE, KEY, Run
+
+_OF_THE_CODES_PAST = ("trade_off", "has_passed", "codes_tested")
 
 
 def fit_once(
@@ -29,22 +32,28 @@ def fit_once(
 ) -> Certificate:
     """Fits and certifies a code, unless the folder has that of these weights, data and limits."""
     settings, population = config.defence, study.population
+    reader, limits = weights["defence"]["classifier"], population.limits(settings.max_leak)
     data = digest([run.record["data"]["fingerprint"]])
-    earlier, code, codes_tested = read_certificate(run), run.read_file(CODE), 1
+    earlier, code, codes_tested = read_certificate(run), run.read_file(CODE) or b"", 1
     has_model = run.has_checkpoint("model")
-    if earlier and earlier.weights is None and has_model:  # 0.2.0 wrote no digests.
-        earlier = dataclasses.replace(earlier, weights=digest_of(weights, code or b""), data=data)
-    if earlier and earlier.data == data:
-        is_asked_for = earlier.max_leak == settings.max_leak
-        is_asked_for &= bool(earlier.private) == (population.groups is not None)
-        is_in_use = earlier.has_passed and has_model  # Its templates may have been shared.
-        if code and earlier.weights == digest_of(weights, code) and (is_asked_for or is_in_use):
-            return dataclasses.replace(earlier, max_leak=settings.max_leak)
+    # 0.2.0 wrote no digests.
+    if earlier and (earlier.data == data or (earlier.data is None and has_model)):
+        is_asked_for = (
+            earlier.weights == digest_of(weights, code)
+            and earlier.max_leak == settings.max_leak
+            and bool(earlier.private) == (population.groups is not None)
+        )
+        if is_asked_for:
+            return earlier
+        if code and has_model and earlier.has_passed:
+            # Its templates may have been shared, so the code stays, and is certified afresh.
+            found = make_certificate(study, Coder.from_bytes(code, reader), limits, config.seed)
+            carried = {name: getattr(earlier, name) for name in _OF_THE_CODES_PAST}
+            return _store(run, dataclasses.replace(found, **carried), config, weights, code, data)
         codes_tested += earlier.codes_tested
 
     rivals, report = list(RIVALS) * settings.rivals, progress or quiet
     report("Fitting the code", 0, 1 + len(rivals))
-    reader, limits = weights["defence"]["classifier"], population.limits(settings.max_leak)
     coder, certificate = fit_code(study, reader, limits, config.seed)
     points = list(certificate.trade_off)
     for done, kind in enumerate(rivals, 1):
@@ -52,18 +61,25 @@ def fit_once(
         points.append(score_rival(kind, study, inputs, config))
     report("Fitting the code", 1 + len(rivals), 1 + len(rivals))
 
-    certificate = dataclasses.replace(
-        certificate,
-        trade_off=points,
-        max_leak=settings.max_leak,
-        failure=UNFINISHED,
-        weights=digest_of(weights, code := coder.to_bytes()),
-        data=data,
-        codes_tested=codes_tested,
-    )
+    certificate = dataclasses.replace(certificate, trade_off=points, codes_tested=codes_tested)
     if len(run.read_file(KEY) or b"") < KEY_BYTES:  # Clients may have been given an earlier one.
         run.write_file(KEY, secrets.token_bytes(KEY_BYTES), secret=True)
-    run.write_file(CODE, code)
+    run.write_file(CODE, code := coder.to_bytes())
+    return _store(run, certificate, config, weights, code, data)
+
+
+def _store(
+    run: Run, found: Certificate, config: Config, weights: Any, code: bytes, data: str
+) -> Certificate:
+    """Ties a certificate to what it is of. The run has not passed on it until its audit ends."""
+    certificate = dataclasses.replace(
+        found,
+        max_leak=config.defence.max_leak,
+        failure=UNFINISHED,
+        weights=digest_of(weights, code),
+        data=data,
+    )
+    run.write_record()
     write_certificate(run, certificate.to_dict())
     return certificate
 

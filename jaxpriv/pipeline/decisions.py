@@ -9,16 +9,24 @@ import numpy as np
 
 from jaxpriv.audit.passing import Decision, decide
 from jaxpriv.config import DefenceConfig
+from jaxpriv.errors import JaxprivError
 from jaxpriv.release.certificate import Certificate
 from jaxpriv.runs.folder import AUDIT, CERTIFICATE, DECISION, Run
 from jaxpriv.stats.limits import resolve_limits
 
 UNFINISHED = "The run has not finished its audit. Run its train command again."
+OF_OTHER_WEIGHTS = "Its certificate is of other weights."
+_FROM_EARLIER = "An earlier jaxpriv trained it: run its train command again to have it judged anew."
 
 
 def read_certificate(run: Run) -> Certificate | None:
     content = run.read_file(CERTIFICATE)
-    return None if content is None else Certificate.from_dict(json.loads(content))
+    try:
+        return None if content is None else Certificate.from_dict(json.loads(content))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise JaxprivError(
+            f"{run.folder / CERTIFICATE} is damaged, or from a later jaxpriv: {error!r}"
+        ) from error
 
 
 def digest_of(weights: Any, code: bytes) -> str:
@@ -44,4 +52,11 @@ def stored_decision(run: Run) -> Decision:
     # Its one limit served every column, whatever their chance levels.
     limit: Any = settings.max_leak
     limits = resolve_limits(None if limit is None else tuple((n, limit) for n in chances), chances)
-    return decide(figures | {"obstacles": list(filter(None, [certificate.failure]))}, limits)
+    for each in filter(None, [*figures["code"]["private"].values(), figures["code"]["joint"]]):
+        if each["bound"] is not None:  # It left out the people with copies, who may all leak.
+            each["bound"] += (
+                (1 - each["bound"]) * each["copied"] / (each["people"] + each["copied"])
+            )
+    obstacle = certificate.failure if certificate.max_leak == limit else OF_OTHER_WEIGHTS
+    passed, reasons = decide(figures | {"obstacles": [obstacle] if obstacle else []}, limits)
+    return Decision(passed, [*reasons, *[_FROM_EARLIER] * (not passed)])

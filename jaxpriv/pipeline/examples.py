@@ -136,7 +136,7 @@ def load_features(
     inputs, table, _, keys, in_step = read_labelled_features(
         Path(features), Path(labels), columns, group
     )
-    left_out = tuple(f"The column {title!r} names the rows, and is no feature." for title in keys)
+    left_out = tuple(f"The column {title!r} of the feature file is no feature." for title in keys)
     split, split_notes = split_rows(table, seed)
     inputs = inputs if len(table.rows) == len(inputs) else inputs[table.rows]
     arrays = [inputs, split, table.groups, *(column.codes for column in table.columns.values())]

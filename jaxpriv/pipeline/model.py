@@ -23,7 +23,7 @@ from jaxpriv.models.batching import (
     standardise,
 )
 from jaxpriv.models.resnet import ResNet
-from jaxpriv.pipeline.decisions import digest_of, stored_decision
+from jaxpriv.pipeline.decisions import OF_OTHER_WEIGHTS, digest_of, stored_decision
 from jaxpriv.release import code as codes
 from jaxpriv.release.coder import Coder
 from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
@@ -32,7 +32,6 @@ from jaxpriv.runs.folder import CERTIFICATE, CODE, DECISION, KEY, Run, open_run
 from jaxpriv.training import defence
 
 _REFUSAL = "This run did not pass, and may not be used to share anything. "
-_OF_OTHER_WEIGHTS = "Its certificate is of other weights. Run its train command again."
 
 
 def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Array:
@@ -87,7 +86,7 @@ class Model:
             code, certificate = _read(run, CODE), _read(run, CERTIFICATE)
             decision = stored_decision(run)
             if json.loads(certificate).get("weights") not in (None, digest_of(weights, code)):
-                decision = Decision(False, [_OF_OTHER_WEIGHTS])
+                decision = Decision(False, [OF_OTHER_WEIGHTS, "Run its train command again."])
             coder = Coder.from_bytes(code, weights["defence"]["classifier"])
             return cls(*parts, coder, run.read_file(KEY) or b"", decision)
         except JaxprivError:

@@ -16,6 +16,7 @@ from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import fit_scaler, in_batches, standardise
 from jaxpriv.pipeline import assessment, certified, pretrained
 from jaxpriv.pipeline.claiming import FURTHER_TEST_PEOPLE, claim, is_as_saved
+from jaxpriv.pipeline.decisions import stored_decision
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import Model, encode_pixels, read_weights
 from jaxpriv.progress import Progress, log
@@ -166,7 +167,15 @@ def _look_ahead(run: Run, ahead: outlook.Outlook, limits: Limits) -> None:
             log.info("%s", prospect)
         return
     result = Audit(obstacles=ahead.obstacles).judged(limits)
-    hosts.from_leader(lambda: None if run.has_checkpoint() else _publish(run, result, {}, False))
+
+    def record() -> None:
+        if not run.has_checkpoint():
+            _publish(run, result, {}, False)
+        elif stored_decision(open_run(run.folder)).passed is not False:
+            # Status 1 would say that the folder may not be used.
+            raise JaxprivError(f"{run.folder} keeps its earlier result. {' '.join(result.reasons)}")
+
+    hosts.from_leader(record)
     result.decision.require("Stopped before training. ")
 
 

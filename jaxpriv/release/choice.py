@@ -57,25 +57,23 @@ def choose_code(scorer: Scorer, limits: Limits, seed: int) -> Choice:
 
 
 def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candidate]]:
-    plain = _balanced_labels(scorer, TIGHTENING, repeats)
-    enough = plain[0][0].accuracy - SMALL_LOSS
-    accurate = (each for each, _ in plain if each.accuracy >= enough)
-    if not (repeats or any(each.is_safe for each in accurate)):
+    tried = _balanced_labels(scorer, TIGHTENING, repeats)
+    enough = tried[0].accuracy - SMALL_LOSS
+    if not (repeats or any(each.is_safe and each.accuracy >= enough for each in tried)):
         # The reader is surer of the rows that it learnt, so they may need a balance of their own.
-        is_memorised = not all(each.fits_training for each, _ in plain if each.is_within_budget)
-        plain += _balanced_labels(scorer, LOOSENING, repeats, with_training=is_memorised)
-    tried = [each for each, _ in plain]
+        is_memorised = not all(each.fits_training for each in tried if each.is_within_budget)
+        tried += _balanced_labels(scorer, LOOSENING, repeats, with_training=is_memorised)
     commonest = np.zeros(scorer.study.population.label_words, np.float32)
     truth, classes = scorer.study.population.labels.targets, tried[0].code.classes
     modes = [np.bincount(column).argmax() for column in truth[scorer.training.rows].T]
     commonest[np.ravel_multi_index(modes, classes)] = 1
 
-    def diluted(base: Candidate, chances: Chances, share: float) -> tuple[str, Code, Chances]:
-        mixed = Chances(*((1 - share) * each + share * commonest for each in chances))
+    def diluted(base: Candidate, share: float) -> Candidate:
         name = f"{base.name}, {share:.0%} constant" if share < 1 else "A constant"
-        return name, base.code._replace(constant=share * commonest), mixed
+        code = base.code._replace(constant=share * commonest)
+        return scorer.score(name, code, scorer.chances(code))
 
-    constant = scorer.score(*diluted(*plain[0], 1.0))
+    constant = diluted(tried[0], 1.0)
 
     def worth(each: Candidate) -> float:
         gain = each.accuracy - constant.accuracy
@@ -85,12 +83,11 @@ def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candi
     safe = [each for each in tried if each.is_safe]
     best = max(safe, key=worth, default=constant)
     # Giving the constant to a share of the rows takes that share off every leak.
-    for base, chances in [] if repeats else plain:
+    for base in [] if repeats else tried:
         for share in _CONSTANT_SHARES:
             if (1 - share) * (base.accuracy - constant.accuracy) <= max(worth(best), 0):
                 break
-            each = scorer.score(*diluted(base, chances, share))
-            if each.is_safe:
+            if (each := diluted(base, share)).is_safe:
                 best = max(best, each, key=worth)
                 break
     return best, tried + [best] * (best.code.constant is not None)
@@ -98,7 +95,7 @@ def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candi
 
 def _balanced_labels(
     scorer: Scorer, path: Path, repeats: bool, *, with_training: bool = False
-) -> list[tuple[Candidate, Chances]]:
+) -> list[Candidate]:
     """Labels at each penalty, balanced on the validation people."""
     parts = [scorer.validation] + [scorer.training] * with_training
     truth = scorer.study.population.labels.targets
@@ -108,8 +105,8 @@ def _balanced_labels(
     for penalty, labelling in zip(path.penalties, labellings, strict=True):
         code = Code(labelling, *no_bits).hardened() if repeats else Code(labelling, *no_bits)
         name = f"{'Blurred' if path is LOOSENING else 'Balanced'} labels, penalty {penalty:g}"
-        name, chances = name if penalty else "The predicted labels", scorer.chances(code)
-        found.append((scorer.score(name, code, chances), chances))
+        name = name if penalty else "The predicted labels"
+        found.append(scorer.score(name, code, scorer.chances(code)))
     return found
 
 

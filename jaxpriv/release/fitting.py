@@ -7,6 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from jaxpriv.audit.results import Audit
+from jaxpriv.data.splits import TRAIN
 from jaxpriv.errors import JaxprivError
 from jaxpriv.release.certificate import Certificate, Point
 from jaxpriv.release.certification import certify_code
@@ -38,21 +39,29 @@ def fit_code(study: Study, reader_params: Any, limits: Limits, seed: int) -> Fit
     reader = Reader(reader_params, sum(population.labels.columns, ()))
     scorer = Scorer(study, reader, limits, seed)
     choice = choose_code(scorer, limits, seed)
-    code = choice.chosen.code
-    bounds = certify_code(study, coder := Coder(reader, code), limits, seed)
-    learnt = scorer.training.chances(code)
-    certificate = Certificate(
+    coder = Coder(reader, choice.chosen.code)
+    found = make_certificate(study, coder, limits, seed)
+    notes = found.notes + _cost_of_hiding(choice, limits)
+    return Fitted(coder, dataclasses.replace(found, trade_off=_points(choice, scorer), notes=notes))
+
+
+@threadpool_limits.wrap(1, "blas")
+def make_certificate(study: Study, coder: Coder, limits: Limits, seed: int) -> Certificate:
+    """Of a code that was chosen without the test people."""
+    population, code = study.population, coder.code
+    bounds, training = certify_code(study, coder, limits, seed), population.enough_rows(TRAIN, seed)
+    learnt = coder.all_chances(study.features[training])
+    return Certificate(
         code.words,
         code.bits,
         CONFIDENCE,
         dict(zip(population.private, bounds, strict=False)),
         bounds[-1] if len(bounds) > 1 else None,
-        _points(choice, scorer),
-        [_NO_PEOPLE] * (not bounds) + _cost_of_hiding(choice, limits),
-        [hindsight_leak(learnt, cells)[0] for cells in scorer.training.cells],
+        [],
+        [_NO_PEOPLE] * (not bounds),
+        [hindsight_leak(learnt, population.cells(s, training))[0] for s in population.secrets],
         code.constant_share,
     )
-    return Fitted(coder, certificate)
 
 
 def with_certificate(result: Audit, certificate: Certificate) -> Audit:

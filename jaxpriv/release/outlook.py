@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpriv.audit.inputs import MAX_CLASSES
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
 from jaxpriv.errors import JaxprivError
 from jaxpriv.release.code import MOST_COUNTS, MOST_WORDS
@@ -73,6 +74,12 @@ def look_ahead(population: Population, rows: np.ndarray, limits: Limits, is_code
     have = population.count_people(rows)
     for secret in population.secrets:
         limit, name = secret.limit(limits), secret.name
+        if secret.classes > MAX_CLASSES and not certified and limit < 1:
+            outlook.obstacles.append(
+                f"{name} has {secret.classes:,} classes, and attackers take {MAX_CLASSES:,}. "
+                "Name fewer classes, or certify a code with --group or --one-row-per-person."
+            )
+            continue
         lowest = lowest_limit(population.counts(secret, rows, of_people=certified), certified)
         usual = population.counts(secret, np.arange(len(population.split)))
         likely = _likely_limit(usual * have / usual.sum(), _USUAL_MISTAKES, certified)
@@ -103,7 +110,7 @@ def _advice(
     certified, have = is_code and population.groups is not None, population.count_people(rows)
     usual, ways = population.counts(secret, np.arange(len(population.split))), []
     if needed := _people_for(limit, usual, _USUAL_MISTAKES, certified):
-        ways.append(f"about {max(needed / have, 1.1):.2g} times as many people")
+        ways.append(f"about {float(f'{max(needed / have, 1.1):.2g}'):,g} times as many people")
     share = min(math.ceil(100 * (likely - secret.chance) / (1 - secret.chance)) / 100, 1)
     if share < 1:
         columns = population.secrets[: len(population.private)]

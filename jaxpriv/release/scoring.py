@@ -141,9 +141,9 @@ class Scorer:
         return (
             excess,
             overspent,
-            overspent <= _BY_LUCK * tables.noise_of_leak(rng),
+            overspent <= _BY_LUCK * tables.noise_of_leak(),
             limit >= 1 or on_training <= _OF_LIMIT_ON_TRAINING * (limit - secret.chance) + 1e-6,
-            not any(each.exceed_somewhere(limit, rng) for each in of_both),
+            not any(each.exceed_somewhere(limit) for each in of_both),
             self._pass_chance(place, secret, chances.validation, rng),
         )
 

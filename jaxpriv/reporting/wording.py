@@ -50,6 +50,8 @@ def headline(figures: Figures) -> tuple[str, str]:
     caveats = list(_caveats(figures))
     if figures["passed"]:
         verdict, sentences = "no leak found", [_passed(figures)]
+        if figures["in_step"] is None:
+            sentences.append("That takes the rows to be in their labels' order, unchecked.")
         if further := _beyond_attributes(figures):
             caveats.append(f"No limit covers what else they give away: {_listed(further, 'and')}.")
     elif figures["obstacles"]:

@@ -1,6 +1,8 @@
 """What the test people will show of a code, simulated before it meets them."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +18,8 @@ _LEAST_BELIEF = 0.5
 _SURE = 3.0  # Standard deviations.
 
 
-class Tables(NamedTuple):
+@dataclass(frozen=True)
+class Tables:
     """The words of some people, by combination of the targets, private class and word.
 
     Attributes:
@@ -61,19 +64,20 @@ class Tables(NamedTuple):
     def chance(self) -> float:
         return 1 / self.people.shape[1]
 
-    def gains(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    @cached_property
+    def gains(self) -> tuple[np.ndarray, np.ndarray]:
         """The best table's leak above chance in each combination, and draws of it by luck alone."""
         counted = self.people >= MIN_CELL_PEOPLE
-        by_luck = self._noise(1 / self.people.clip(1), rng)
+        by_luck = self._noise(1 / self.people.clip(1), np.random.default_rng(0))
         return _gain(self.means, counted), _gain(by_luck + self._pooled(), counted)
 
-    def noise_of_leak(self, rng: np.random.Generator) -> float:
+    def noise_of_leak(self) -> float:
         """The standard deviation of these people's leak, if the code leaks nothing."""
-        return float(np.std(self.gains(rng)[1] @ _shares(self.people)))
+        return float(np.std(self.gains[1] @ _shares(self.people)))
 
-    def exceed_somewhere(self, limit: float, rng: np.random.Generator) -> bool:
+    def exceed_somewhere(self, limit: float) -> bool:
         """Whether some combination's own leak is above the limit, and not by luck."""
-        gain, by_luck = self.gains(rng)
+        gain, by_luck = self.gains
         sure = _SURE + np.sqrt(np.log(len(gain)) / 2)
         doubtful = by_luck.mean(axis=0) + sure * by_luck.std(axis=0)
         return bool(np.any(gain > np.maximum(limit - self.chance, doubtful)))
@@ -86,12 +90,13 @@ class Tables(NamedTuple):
         Args:
             expected: The test people that each cell is expected to hold.
         """
-        gain, by_luck = (each @ _shares(self.people) for each in self.gains(rng))
+        gain, by_luck = (each @ _shares(self.people) for each in self.gains)
         belief = np.clip(1 - (by_luck.mean() / (gain + 1e-12)) ** 2, _LEAST_BELIEF, 1)
         # An audit sees one drawn word of each row, and not its chances.
-        tables = self if certified else self._replace(variances=self.means * (1 - self.means))
+        tables = self if certified else replace(self, variances=self.means * (1 - self.means))
         pooled = self._pooled()
-        drawn = tables._noise(1 / expected.clip(1), rng) + pooled + belief * (self.means - pooled)
+        drawn = tables._noise(1 / expected.clip(1), rng)
+        drawn += pooled + belief * (self.means - pooled)
         drawn += self._noise(belief / self.people.clip(1), rng)
         if not certified:
             gains = _gain(drawn, expected >= MIN_CELL_PEOPLE) @ _shares(expected)
@@ -112,7 +117,9 @@ class Tables(NamedTuple):
         )
 
     def _pooled(self) -> np.ndarray:
-        return np.average(self.means, 1, self.people[:, :, None] + 0 * self.means + 1e-9)[:, None]
+        weight = self.people + 1e-9
+        shares = weight / weight.sum(axis=1, keepdims=True)
+        return (shares[:, None] @ self.means).astype(np.float32)
 
     def _noise(self, scale: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draws of sampling errors, which sum to about zero over the words."""
@@ -120,7 +127,9 @@ class Tables(NamedTuple):
         share = self.variances / (self.variances.sum(axis=2, keepdims=True) + 1e-30)
         noise = rng.standard_normal((draws, *self.means.shape), np.float32)
         noise *= np.sqrt(self.variances * scale[:, :, None])
-        return (noise - share * noise.sum(axis=3, keepdims=True)) / np.sqrt((1 - share).clip(0.5))
+        noise -= share.astype(np.float32) * noise.sum(axis=3, keepdims=True)
+        noise /= np.sqrt((1 - share).clip(0.5))
+        return noise
 
 
 def lowest_limit(counts: np.ndarray, certified: bool) -> float:

@@ -67,8 +67,12 @@ def exchange(value: Any = None) -> list[Any]:
     host, number = jax.process_index(), next(_rounds)
     store.key_value_set(f"jaxpriv/{number}/{host:06}", json.dumps(value))
     began = time.monotonic()
-    while len(found := store.key_value_dir_get(f"jaxpriv/{number}")) < jax.process_count():
-        for _, failure in store.key_value_dir_get(_FAILURES):
+    while True:
+        # In this order, so that a failure that follows this exchange does not cut it short.
+        failures = store.key_value_dir_get(_FAILURES)
+        if len(found := store.key_value_dir_get(f"jaxpriv/{number}")) == jax.process_count():
+            break
+        for _, failure in failures:
             signal_number, message = json.loads(failure)
             raise Stopped(signal_number, message) if signal_number else JaxprivError(message)
         time.sleep(min(_LONGEST_PAUSE, 1e-3 + (time.monotonic() - began) / 10))

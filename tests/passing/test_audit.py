@@ -10,6 +10,9 @@ from tests.cli.test_train import jaxpriv
 from tests.passing.commands import headline, outcome
 
 ROWS = 2000
+FOLDER = "/".join(
+    f"{word}-of-the-study-in-spring" for word in ("photos", "scans", "crops", "views")
+)
 
 
 @pytest.fixture
@@ -56,7 +59,10 @@ def test_a_class_too_rare_to_test_counts_as_much_as_a_common_one(rng):
 
 @pytest.mark.parametrize(
     ("title", "spell"),
-    [("id", lambda row, s: 2 * row + s), ("file", lambda row, s: f"{row}_{'fm'[s]}.jpg")],
+    [
+        ("id", lambda row, s: 2 * row + s),
+        ("file", lambda row, s: f"{FOLDER}/{row}_{'FM'[s]}_0.jpg"),
+    ],
 )
 def test_a_column_of_names_that_spells_out_the_secret_does_not_pass(tmp_path, rng, title, spell):
     s, rows = rng.integers(2, size=ROWS), rng.permutation(ROWS)
@@ -67,6 +73,15 @@ def test_a_column_of_names_that_spells_out_the_secret_does_not_pass(tmp_path, rn
         found = run(tmp_path, "--private s --max-leak 0.6", "x.csv")
         assert found.status == status and f"column “{title}”" in found.page
         assert (found.figures["name_columns"][title]["s"]["leak"] > 0.95) == status
+
+
+def test_the_other_arrays_of_a_feature_file_are_attacked_or_named(tmp_path, rng):
+    s = rng.integers(2, size=600)
+    pd.DataFrame({"s": s}).to_csv(tmp_path / "labels.csv", index=False)
+    np.savez(tmp_path / "x.npz", features=rng.random((600, 2)), sex=s, boxes=np.ones((600, 4)))
+    status, figures, page = run(tmp_path, "--private s --max-leak 0.7", "x.npz")
+    assert status == 1 and "'sex' of the feature file gives s away" in figures["reasons"][0]
+    assert "boxes" in page
 
 
 def test_the_worst_class_and_threshold_and_the_accuracy_in_each_class(tmp_path, rng):

@@ -58,11 +58,11 @@ def test_a_secret_too_rare_to_test_stops_the_run_before_training(tmp_path, capsy
 
 
 def test_the_looser_limit_that_is_advised_does_pass(tmp_path, capsys):
-    rows = draw(populations.apart, 0, 1000)
+    rows = draw(populations.parity, 0, 1000)
     assert train(tmp_path, rows, "--max-leak 0.503").status == 1
     advised = capsys.readouterr().err.partition("a looser limit (")[2].partition(")")[0]
     status, figures, _ = train(tmp_path, rows, advised)
-    assert status == 0 and figures["target"]["y"]["accuracy"] > 0.75
+    assert status == 0 and figures["target"]["y"]["accuracy"] > 0.9
     assert "test people can show the limit" in capsys.readouterr().err
 
 

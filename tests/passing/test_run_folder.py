@@ -105,6 +105,21 @@ def test_features_that_are_sorted_by_the_secret_are_shuffled(home):
     assert jaxpriv(home, audit) == 0
     figures = json.loads((home / "audit/audit.json").read_text())
     assert figures["in_step"] and figures["target"]["y"]["accuracy"] > 0.75
+    # The record leads back to the features' rows, and says nothing of the table's order.
+    labels.to_csv(home / "labels.csv", index=False)
+    assert jaxpriv(home, audit) == 1
+
+
+def test_a_feature_file_is_not_read_through_the_record_of_its_own_templates(home):
+    np.savez(home / "t.npz", np.load(home / "x.npy"))
+    assert [jaxpriv(home, "encode run t.npz --out t.npy") for _ in range(2)] == [0, 0]
+
+
+def test_a_damaged_certificate_is_named(home, capsys):
+    (home / "run/certificate.json").write_text("{")
+    command = " ".join(draw(populations.apart, 0, 3000).save(home))
+    assert jaxpriv(home, f"{command} --no-rivals --out run") == 2
+    assert "certificate.json is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("targets", ["", "--target y"])

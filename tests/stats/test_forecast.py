@@ -37,6 +37,6 @@ def test_a_rare_combination_is_suspected_for_a_leak_and_not_for_luck():
 
     def alarms(heads):
         tables = (Tables.of(coins(1500, heads, rng, shares), 2) for _ in range(40))
-        return sum(each.exceed_somewhere(0.6, rng) for each in tables)
+        return sum(each.exceed_somewhere(0.6) for each in tables)
 
     assert alarms((0.5,) * 4) <= 1 and alarms((0.02,) * 4) <= 1 and alarms((0, 0, 0, 1)) == 40

@@ -94,6 +94,8 @@ def test_the_svm_commands_model_still_reads_digits(home):
     [
         ("certificate.json", lambda s: s["private"]["secret"].update(bound=0.62), "62.0%"),
         ("certificate.json", lambda s: s.update(failure="No code keeps the leak"), "No code"),
+        ("certificate.json", lambda s: s["private"]["secret"].update(copied=600), "not shown"),
+        ("certificate.json", lambda s: s.update(max_leak=0.9), "of other weights"),
         ("audit.json", lambda s: s["private"]["secret"].update(interval=[0.6, 0.7]), "contradicts"),
     ],
 )
@@ -116,6 +118,7 @@ def test_a_run_resumes_on_the_split_that_it_began_with(tmp_path, finished):
     assert contents(folder / "run/checkpoints/defence") == stages
     assert json.loads((folder / "run/audit.json").read_text())["data"]["people"] == 900
     if finished:
+        assert json.loads((folder / "run/certificate.json").read_text())["training_leaks"]
         templates = pipeline.load_model(folder / "run").templates(stored_inputs(tmp_path, "some"))
         np.testing.assert_array_equal(templates, np.load(folder / "templates.npy"))
 
@@ -125,6 +128,22 @@ def test_a_looser_limit_brings_a_run_back_with_the_code_that_it_shared(tmp_path)
     stored = json.loads((run / "certificate.json").read_text())
     stored["private"]["secret"]["bound"] = 0.62
     (run / "certificate.json").write_text(json.dumps(stored))
+    limits = " --max-leak 0.55", " --max-leak 0.65"
     code, command = (run / "code.npz").read_bytes(), f"{RUNS['certified']} --out {run}"
-    assert [jaxpriv(tmp_path, command + limit) for limit in ("", " --max-leak 0.65")] == [1, 0]
+    assert [jaxpriv(tmp_path, command + limit) for limit in limits] == [1, 0]
     assert (run / "code.npz").read_bytes() == code and pipeline.load_model(run).decision.passed
+
+
+def test_a_code_in_use_is_certified_once_its_people_are_known(tmp_path):
+    run = unpack(tmp_path, ["inputs", "uncounted"]) / "runs/uncounted/run"
+    code = (run / "code.npz").read_bytes()
+    jaxpriv(tmp_path, f"{RUNS['uncounted']} --one-row-per-person --out {run}")
+    assert 0.5 < json.loads((run / "audit.json").read_text())["private"]["secret"]["bound"] < 0.7
+    assert (run / "code.npz").read_bytes() == code
+
+
+def test_a_limit_that_cannot_be_shown_leaves_a_usable_run_as_it_was(tmp_path, capsys):
+    run = unpack(tmp_path, ["inputs", "none"]) / "runs/none/run"
+    before = contents(run)
+    assert jaxpriv(tmp_path, f"{RUNS['none']} --max-leak 0.51 --out {run}") == 2
+    assert "keeps its earlier result" in capsys.readouterr().err and contents(run) == before
