@@ -124,6 +124,7 @@ job_state() {
   $dry_run || say "$lines"
   case $(cut -d ' ' -f 2 <<<"$lines" | sort -u | tr '\n' ' ') in
     *running*) echo running ;;
+    *'exit-70 '*) echo 70 ;; # A fault of jaxpriv's own.
     *'exit-2 '*) echo 2 ;; # Bad input, which a relaunch would meet again.
     *'exit-1 '*) echo 1 ;;
     'exit-0 ') echo 0 ;;

@@ -51,7 +51,7 @@ def sample(examples: Examples, count: int) -> Examples:
     rows = sample_people(people, count, np.random.default_rng(1))
 
     def taken(columns: dict[str, Column]) -> dict[str, Column]:
-        return {name: Column(c.codes[rows], c.classes) for name, c in columns.items()}
+        return {name: c.take(rows) for name, c in columns.items()}
 
     return dataclasses.replace(
         examples,

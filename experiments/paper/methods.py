@@ -130,7 +130,7 @@ def certified(study: Study, row: Row, seed: int) -> Arrays:
     features = standardise(scaler, features)
     state = study.fit(defence_stage(config, features, examples.inputs, labels), f"{row}-{seed}")
     rows = CodeStudy(study.population, features, scaler["scale"])
-    limits = study.population.limits(None)
+    limits = study.population.limits(study.config.defence.max_leak)
     coder, certificate = fit_code(rows, state.params["classifier"], limits, seed)
     draws = np.random.default_rng(seed).random(len(features), np.float32)
     templates = finite_templates(coder.templates, features, draws)

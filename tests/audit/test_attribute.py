@@ -90,7 +90,7 @@ def test_an_inverted_attacker_is_flagged_and_never_passes(rng, monkeypatch):
     found = attack(secret, secret)
     assert found.leak < 0.01
     assert found.verdict != "no leak found"
-    assert "below chance" in found.warnings[0]
+    assert "below chance" in found.warnings[-1]
 
 
 def test_attackers_that_learn_nothing_fail_the_planted_control(rng, monkeypatch):

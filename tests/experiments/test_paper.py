@@ -22,7 +22,8 @@ def study(tmp_path_factory):
     config = preset("quick", "both")
     config = config.replace(
         encoder=config.encoder.replace(schedule=Schedule(1, 64, "sgd", 0.01, 0.0)),
-        defence=config.defence.replace(schedule=Schedule(8, 64, "adamw", 0.003, 0.0)),
+        # So few test people could show the default limit for a constant code alone.
+        defence=config.defence.replace(schedule=Schedule(8, 64, "adamw", 0.003, 0.0), max_leak=0.9),
     )
     examples = datasets.sample(datasets.load("digits", None, None, quiet), 700)
     out = tmp_path_factory.mktemp("paper")
