@@ -34,10 +34,8 @@ def read_labelled_features(
     features: Path, labels: Path, columns: Sequence[str], group: str | None
 ) -> LabelledFeatures:
     x, keys = read_keyed_features(features)
-    order, are_shuffled = (
-        templates.read_order(features, x),
-        templates.are_marked_as_shuffled(features),
-    )
+    order = templates.read_order(features, x)
+    are_shuffled = templates.are_marked_as_shuffled(features)
     if order is None and are_shuffled:
         raise JaxprivError(
             f"{features} holds templates in a secret order, so no table describes them row by "

@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpriv.audit import Audit, write_report
+from jaxpriv.audit import Audit
 from jaxpriv.config import Config, Schedule, preset
 from jaxpriv.data.splits import TRAIN
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import fit_scaler, in_batches, standardise
 from jaxpriv.pipeline import assessment, certified, pretrained
-from jaxpriv.pipeline.claiming import FURTHER_TEST_PEOPLE, claim, is_as_saved
-from jaxpriv.pipeline.decisions import stored_decision
+from jaxpriv.pipeline.claiming import FURTHER_TEST_PEOPLE, claim
 from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import Model, encode_pixels, read_weights
-from jaxpriv.progress import Progress, log
+from jaxpriv.pipeline.publishing import forget_other_results, publish, stop_if_hopeless
+from jaxpriv.progress import Progress
 from jaxpriv.release import outlook
 from jaxpriv.release.study import Population, Study
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import AUDIT, REPORT, Run, open_run
-from jaxpriv.runs.places import reaching, remove, staged
+from jaxpriv.runs.folder import open_run
 from jaxpriv.stats.limits import Limits
 from jaxpriv.training import hosts, loop
 from jaxpriv.training.devices import Devices, fit_batch
@@ -96,9 +95,9 @@ def train(
             examples = dataclasses.replace(examples, notes=(*examples.notes, note))
         unseen = assessment.unseen_rows(config, population)
         if limits:
-            _look_ahead(run, outlook.look_ahead(population, unseen, limits, is_code), limits)
+            stop_if_hopeless(run, outlook.look_ahead(population, unseen, limits, is_code), limits)
         assessment.check_auditable(examples, unseen)
-        hosts.from_leader(lambda: _forget_other_results(run))
+        hosts.from_leader(lambda: forget_other_results(run))
 
         fit = functools.partial(
             loop.fit,
@@ -137,7 +136,7 @@ def train(
             result, facts = assessment.assess(
                 model, certificate, examples, population, features, progress
             )
-            _publish(run, result, facts, report_images)
+            publish(run, result, facts, report_images)
             model = dataclasses.replace(model, decision=result.decision)
             trained = Trained(run.folder, model, result)
         hosts.exchange()  # The others wait, since the runtime ends every host when one leaves.
@@ -160,48 +159,11 @@ def _limits(config: Config, population: Population) -> Limits | None:
     return population.limits(defence.max_leak)
 
 
-def _look_ahead(run: Run, ahead: outlook.Outlook, limits: Limits) -> None:
-    """Says what to expect, and ends a run that cannot pass. Earlier work in its folder stays."""
-    if not ahead.obstacles:
-        for prospect in ahead.prospects if hosts.is_leader() else ():
-            log.info("%s", prospect)
-        return
-    result = Audit(obstacles=ahead.obstacles).judged(limits)
-
-    def record() -> None:
-        if not run.has_checkpoint():
-            _publish(run, result, {}, False)
-        elif stored_decision(open_run(run.folder)).passed is not False:
-            # Status 1 would say that the folder may not be used.
-            raise JaxprivError(f"{run.folder} keeps its earlier result. {' '.join(result.reasons)}")
-
-    hosts.from_leader(record)
-    result.decision.require("Stopped before training. ")
-
-
-def _forget_other_results(run: Run) -> None:
-    """An audit of other weights or limits must not stand beside these, even for a while."""
-    if not is_as_saved(run):
-        run.write_record()
-        with reaching(run.folder):
-            for name in (AUDIT, REPORT):
-                remove(run.folder / name)
-
-
 def _train_encoder(config: Config, stage: Stage, fit: Callable[..., State]) -> dict[str, Any]:
     init = config.encoder.init
     start_from = None if init is None else functools.partial(pretrained.start_from, init)
     state = fit(stage, start_from=start_from)
     return {"params": state.params["encoder"], "batch_stats": state.batch_stats}
-
-
-def _publish(run: Run, result: Audit, facts: dict[str, Any], report_images: bool) -> None:
-    """The decision comes last, so that a run passes only once all else is stored."""
-    if result.code is not None:
-        certified.write_certificate(run, result.code)
-    with staged(run.folder) as folder:
-        write_report(result, folder, facts=facts, show_images=report_images)
-    run.write_record(result.decision._asdict())
 
 
 def _fit_config(

@@ -26,10 +26,8 @@ def certify_code(study: Study, coder: Coder, limits: Limits, seed: int) -> list[
         return []
     rng = np.random.default_rng([seed, 4])
     test, validation = population.rows(TEST), population.enough_rows(VALIDATION, seed)
-    others, own = (
-        population.rows(TRAIN, VALIDATION),
-        study.without_copies(np.arange(len(population.split))),
-    )
+    others = population.rows(TRAIN, VALIDATION)
+    own = study.without_copies(np.arange(len(population.split)))
     chances = coder.all_chances(study.features[np.append(test, validation)])
     tested, piloting = np.split(chances, [len(test)])
     # Equal rows may be stock that many people have, and leaving those people out would bias the
@@ -43,15 +41,13 @@ def certify_code(study: Study, coder: Coder, limits: Limits, seed: int) -> list[
 
     bounds = []
     for secret in population.secrets:
-        pilot, limit = (
-            sample_of(piloting, population.cells(secret, validation), rng),
-            secret.limit(limits),
-        )
+        pilot = sample_of(piloting, population.cells(secret, validation), rng)
+        limit = secret.limit(limits)
         found = [
             certify(
                 sample_of(tested[some], population.cells(secret, test[some]), rng),
                 pilot,
-                population.counts(secret, usual) + 1e-3,
+                population.counts(secret, usual) + 1e-3,  # Nobody else may be without copies.
             )
             for some, usual in samples
             if some.any()

@@ -50,18 +50,20 @@ def choose_code(scorer: Scorer, limits: Limits, seed: int) -> Choice:
     luck = 0 if limits.given else leak_by_luck(scorer.training.cells[-1], rng)
     for code in map(richest.first_bits, range(1, richest.bits + 1)):
         merged = Chances(*(each.reshape(len(each), code.words, -1).sum(axis=2) for each in chances))
-        tried.append(each := scorer.score(contents(code.bits).capitalize(), code, merged))
-        is_balanced = luck * math.sqrt(code.bits) <= BUDGET and not each.overspent
-        chosen = each if is_balanced and each.is_safe else chosen
+        tried.append(each := scorer.score_chances(contents(code.bits).capitalize(), code, merged))
+        is_balanced = luck * math.sqrt(code.bits) <= BUDGET and not each.risk.overspent
+        chosen = each if is_balanced and each.risk.is_safe else chosen
     return Choice(chosen, tried)
 
 
 def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candidate]]:
     tried = _balanced_labels(scorer, TIGHTENING, repeats)
     enough = tried[0].accuracy - SMALL_LOSS
-    if not (repeats or any(each.is_safe and each.accuracy >= enough for each in tried)):
+    if not (repeats or any(each.risk.is_safe and each.accuracy >= enough for each in tried)):
         # The reader is surer of the rows that it learnt, so they may need a balance of their own.
-        is_memorised = not all(each.fits_training for each in tried if each.is_within_budget)
+        is_memorised = not all(
+            each.risk.fits_training for each in tried if each.risk.is_within_budget
+        )
         tried += _balanced_labels(scorer, LOOSENING, repeats, with_training=is_memorised)
     commonest = np.zeros(scorer.study.population.label_words, np.float32)
     truth, classes = scorer.study.population.labels.targets, tried[0].code.classes
@@ -71,23 +73,23 @@ def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candi
     def diluted(base: Candidate, share: float) -> Candidate:
         name = f"{base.name}, {share:.0%} constant" if share < 1 else "A constant"
         code = base.code._replace(constant=share * commonest)
-        return scorer.score(name, code, scorer.chances(code))
+        return scorer.score(name, code)
 
     constant = diluted(tried[0], 1.0)
 
     def worth(each: Candidate) -> float:
         gain = each.accuracy - constant.accuracy
-        price = _PRICE_OF_LEAK * each.excess + _PRICE_OVER_BUDGET * each.overspent
-        return gain * each.pass_chance - price
+        price = _PRICE_OF_LEAK * each.risk.excess + _PRICE_OVER_BUDGET * each.risk.overspent
+        return gain * each.risk.pass_chance - price
 
-    safe = [each for each in tried if each.is_safe]
+    safe = [each for each in tried if each.risk.is_safe]
     best = max(safe, key=worth, default=constant)
     # Giving the constant to a share of the rows takes that share off every leak.
     for base in [] if repeats else tried:
         for share in _CONSTANT_SHARES:
             if (1 - share) * (base.accuracy - constant.accuracy) <= max(worth(best), 0):
                 break
-            if (each := diluted(base, share)).is_safe:
+            if (each := diluted(base, share)).risk.is_safe:
                 best = max(best, each, key=worth)
                 break
     return best, tried + [best] * (best.code.constant is not None)
@@ -106,7 +108,7 @@ def _balanced_labels(
         code = Code(labelling, *no_bits).hardened() if repeats else Code(labelling, *no_bits)
         name = f"{'Blurred' if path is LOOSENING else 'Balanced'} labels, penalty {penalty:g}"
         name = name if penalty else "The predicted labels"
-        found.append(scorer.score(name, code, scorer.chances(code)))
+        found.append(scorer.score(name, code))
     return found
 
 

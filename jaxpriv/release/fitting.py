@@ -95,7 +95,7 @@ def _points(choice: Choice, scorer: Scorer) -> list[Point]:
             each.name,
             "chosen" if each is choice.chosen else "code" if place else "labels",
             each.accuracy,
-            float(each.excess),
+            each.risk.excess,
             scorer.kept(each.code),
         )
         for place, each in enumerate(choice.tried)

@@ -1,5 +1,6 @@
 """How a code does on the people who are not kept for the test."""
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -55,12 +56,11 @@ class Chances(NamedTuple):
     validation: np.ndarray
 
 
-class Candidate(NamedTuple):
-    """A code and its scores. Leaks are those of the worst secret, on the validation people.
+class Risk(NamedTuple):
+    """What a code may give away of one secret, or of the worst of several.
 
     Attributes:
-        accuracy: The mean over the targets.
-        excess: The leak above chance.
+        excess: The leak above chance, on the validation people.
         overspent: How far it is above `BUDGET`, for the secrets that the user set no limit for.
         is_within_budget: Whether luck explains that.
         fits_training: Whether the training rows' templates meet the limits.
@@ -68,9 +68,6 @@ class Candidate(NamedTuple):
         pass_chance: That the test people will show all limits to be met.
     """
 
-    name: str
-    code: Code
-    accuracy: float
     excess: float
     overspent: float
     is_within_budget: bool
@@ -78,10 +75,25 @@ class Candidate(NamedTuple):
     fits_combinations: bool
     pass_chance: float
 
+    @classmethod
+    def of_all(cls, risks: list[Self]) -> Self:
+        excess, overspent, within_budget, training, combinations, chances = zip(*risks, strict=True)
+        fits = all(within_budget), all(training), all(combinations)
+        return cls(float(max(excess)), float(max(overspent)), *fits, math.prod(chances))
+
     @property
     def is_safe(self) -> bool:
         fits = self.is_within_budget and self.fits_training and self.fits_combinations
         return fits and self.pass_chance >= _PASS_CHANCE
+
+
+class Candidate(NamedTuple):
+    """A code and its scores. ``accuracy`` is the mean over the targets."""
+
+    name: str
+    code: Code
+    accuracy: float
+    risk: Risk
 
 
 class Scorer:
@@ -117,17 +129,15 @@ class Scorer:
         right_columns = np.cumsum([0, *code.classes[:-1]]) + truth
         return float(np.take_along_axis(validation @ codebook(code), right_columns, axis=1).mean())
 
-    def score(self, name: str, code: Code, chances: Chances) -> Candidate:
-        secrets = enumerate(self.study.population.secrets)
-        each = np.array([self._of_secret(place, secret, chances) for place, secret in secrets])
-        (excess, overspent), (*fits, pass_chance) = (
-            each[:, :2].max(axis=0),
-            each[:, 2:].prod(axis=0),
-        )
-        accuracy = self.accuracy(code, chances.validation)
-        return Candidate(name, code, accuracy, excess, overspent, *map(bool, fits), pass_chance)  # type: ignore[call-arg]
+    def score(self, name: str, code: Code) -> Candidate:
+        return self.score_chances(name, code, self.chances(code))
 
-    def _of_secret(self, place: int, secret: Secret, chances: Chances) -> tuple[float, ...]:
+    def score_chances(self, name: str, code: Code, chances: Chances) -> Candidate:
+        secrets = enumerate(self.study.population.secrets)
+        risks = [self._risk(place, secret, chances) for place, secret in secrets]
+        return Candidate(name, code, self.accuracy(code, chances.validation), Risk.of_all(risks))
+
+    def _risk(self, place: int, secret: Secret, chances: Chances) -> Risk:
         rng = np.random.default_rng([self._seed, 3])  # The same for all, so luck ranks no code.
         limits, cells = self._limits, self.validation.cells[place]
         limit, learnt = secret.limit(limits), self.training.cells[place]
@@ -138,7 +148,7 @@ class Scorer:
         overspent = has_budget * max(excess - BUDGET, 0)
         on_training = hindsight_leak(chances.training, learnt)[0] - secret.chance
         of_both = tables, self._tables(chances.training, learnt, rng)
-        return (
+        return Risk(
             excess,
             overspent,
             overspent <= _BY_LUCK * tables.noise_of_leak(),
