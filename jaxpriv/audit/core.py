@@ -70,6 +70,8 @@ def audit(
         'leak'
     """
     x = inputs.check_features(features)
+    columns = {**private, **({} if targets is None else targets)}
+    inputs.check_indexes({**columns, "the features": features, "the groups": groups})
     hidden, kept = inputs.check_columns(private, {} if targets is None else targets, len(x))
     people = None if groups is None else inputs.number_values("groups", groups, len(x)).codes
     pixels = None if images is None else inputs.check_images(images, len(x))

@@ -8,7 +8,23 @@ from typing import Any
 import numpy as np
 
 from jaxpriv.audit.results import Audit, Exhibits
+from jaxpriv.errors import JaxprivError
 from jaxpriv.reporting.page import render_report
+from jaxpriv.runs.folder import AUDIT, REPORT
+
+
+def check_report_folder(folder: Path) -> None:
+    """Refuses a folder whose audit.json or report.html is not of an earlier audit."""
+    try:
+        is_free = {"format_version", "private"} <= set(json.loads((folder / AUDIT).read_bytes()))
+    except FileNotFoundError:
+        is_free = not (folder / REPORT).exists()
+    except (ValueError, TypeError):
+        is_free = False
+    if not is_free:
+        raise JaxprivError(
+            f"{folder} holds a report that is not an audit's, and would be lost. Use another one."
+        )
 
 
 def write_report(
@@ -31,8 +47,8 @@ def write_report(
     shown = result.exhibits or Exhibits(np.empty((0, 0)), {}, None)
     examples = shown.pictures if show_images else None
     texts = {
-        "report.html": render_report(figures, shown.points, shown.point_labels, examples),
-        "audit.json": json.dumps(figures, indent=2, allow_nan=False, default=str) + "\n",
+        REPORT: render_report(figures, shown.points, shown.point_labels, examples),
+        AUDIT: json.dumps(figures, indent=2, allow_nan=False, default=str) + "\n",
     }
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

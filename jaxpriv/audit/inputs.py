@@ -1,5 +1,6 @@
 """Checks the arrays that the audit is given, and numbers their labels."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -42,6 +43,23 @@ def check_features(features: ArrayLike) -> np.ndarray:
             f"rows like it: {len(bad)} of {len(array)}."
         )
     return array
+
+
+def check_indexes(tables: Mapping[str, object]) -> None:
+    """Refuses pandas objects whose indexes say that their rows differ, since rows go by position.
+
+    Aligning them could be as wrong: an index may be left over from before a shuffle.
+    """
+    indexes = [(n, t.index) for n, t in tables.items() if isinstance(t, pd.Series | pd.DataFrame)]
+    for (first, one), (second, other) in itertools.combinations(indexes, 2):
+        if len(one) != len(other) or one.equals(other):
+            continue
+        has_no_names = any(each.equals(pd.RangeIndex(len(each))) for each in (one, other))
+        if not has_no_names or (one.isin(other).all() and other.isin(one).all()):
+            raise JaxprivError(
+                f"The pandas indexes of {first!r} and {second!r} differ. Put them in one order "
+                "with .loc, or pass .to_numpy() if the rows are in step as they stand."
+            )
 
 
 def number_values(name: str, values: ArrayLike, rows: int) -> Labels:

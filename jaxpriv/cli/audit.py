@@ -62,10 +62,11 @@ def audit(
     if given and decoder is not Decoder.PAPER:
         raise JaxprivError("--vgg and --decoder-epochs need --decoder paper.")
 
-    from jaxpriv.audit import write_report
+    from jaxpriv.audit.files import check_report_folder, write_report
     from jaxpriv.audit.gan import GanAttack
     from jaxpriv.audit.sources import audit_files
 
+    check_report_folder(out)
     with progress_bars() as progress:
         result = audit_files(
             features,

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from jaxpriv.data.names import is_image_name
@@ -51,6 +52,8 @@ def read_keyed_features(path: str | Path) -> tuple[np.ndarray, Keys]:
         pickled = "pickle" in str(error) or "Python objects" in str(error)
         reason = "it is damaged or holds pickled objects, which are never opened"
         raise JaxprivError(f"{path} cannot be read: {reason if pickled else error}.") from error
+    if array.dtype.str[1:] == "V2" and not array.dtype.names:  # NumPy saves bfloat16 so.
+        array = array.view(ml_dtypes.bfloat16).astype(np.float32)
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise JaxprivError(
             f"{path} holds {array.dtype} of shape {array.shape}, not rows of numbers."
@@ -96,7 +99,6 @@ def _beside(features: np.ndarray, names: set[str], read: Callable[[str], np.ndar
 
 
 def _tensors(path: Path) -> tuple[np.ndarray, Keys]:
-    import ml_dtypes  # Teaches NumPy bfloat16.
     import safetensors
 
     try:
@@ -105,7 +107,7 @@ def _tensors(path: Path) -> tuple[np.ndarray, Keys]:
             keys = _beside(array, set(file.keys()) - {only}, file.get_tensor)
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(error) from error
-    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array, keys
+    return array, keys
 
 
 def _parquet(path: Path) -> tuple[np.ndarray, Keys]:

@@ -1,9 +1,10 @@
-"""The cells of a text table, workbook or parquet file, row by row, as text."""
+"""The cells of a text table, workbook, JSON Lines or parquet file, row by row, as text."""
 
 import csv
 import functools
 import io
 import itertools
+import json
 import re
 import zipfile
 from collections import Counter
@@ -45,6 +46,7 @@ def read_rows(file: File) -> Iterator[Row]:
     if suffix in (".xls", ".ods", ".numbers"):
         raise JaxprivError(f"{file}: {suffix} is not supported. Save it as .xlsx or .csv.")
     reader = {".xlsx": _workbook_rows, ".xlsm": _workbook_rows, ".parquet": _parquet_rows}
+    reader |= dict.fromkeys((".jsonl", ".ndjson"), _json_rows)
     cells = 0
     try:
         refuse_web_page(file)
@@ -151,6 +153,23 @@ def _workbook_rows(file: File, content: bytes) -> Iterator[Row]:
         raise JaxprivError(f"{file} has tables on the sheets {titles}. Save one by itself.")
     for sheet in sheets:
         yield from enumerate(map(_as_text, sheet.iter_rows(values_only=True)), start=1)
+
+
+def _json_rows(file: File, content: bytes) -> Iterator[Row]:
+    """JSON Lines, with a column for every key. Numbers stay as they were written."""
+    check_extent(file, content.count(b"\n"), 0)
+    records = {}
+    for line, text in enumerate(content.splitlines(), start=1):
+        try:
+            if text.strip():
+                records[line] = {**json.loads(text, parse_int=str, parse_float=str)}
+        except (ValueError, TypeError) as error:
+            raise JaxprivError(f"{file}, line {line} is not a JSON object: {error}") from error
+    titles = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
+    yield 0, titles
+    for line, record in records.items():
+        values = map(record.get, titles)
+        yield line, _as_text(json.dumps(v) if isinstance(v, bool) else v for v in values)
 
 
 def _parquet_rows(file: File, content: bytes) -> Iterator[Row]:

@@ -62,6 +62,21 @@ def look_like_templates(rows: np.ndarray) -> bool:
     return bool(are_words or (rows.shape[1] > 1 and np.allclose(squares, 1, atol=1e-3)))
 
 
+def are_templates(path: Path) -> bool:
+    """Whether a file is what `encode` wrote, in this version or an earlier one."""
+    try:
+        rows = np.load(path, mmap_mode="r")
+        if not isinstance(rows, np.ndarray) or (rows.dtype, rows.ndim) != (np.float32, 2):
+            return False
+        return (
+            are_marked_as_shuffled(path)
+            or look_like_templates(rows)
+            or bool(read_order(path, rows))
+        )
+    except (ValueError, EOFError):
+        return False
+
+
 def read_order(path: Path, templates: np.ndarray) -> Order | None:
     """The record beside the templates at ``path``, if there is one."""
     record = order_file(path)

@@ -1,5 +1,6 @@
 """Pretrained weights, from a safetensors file or the Hugging Face hub."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxpriv.errors import JaxprivError
+
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # PyTorch's DataParallel and compile.
 
 
 def load_weights(source: str | Path) -> dict[str, np.ndarray]:
@@ -22,9 +25,10 @@ def load_weights(source: str | Path) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise JaxprivError(f"There is no weights file {path}.")
     try:
-        return safetensors.numpy.load_file(path)
+        tensors = safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
         raise JaxprivError(f"{path} is not a safetensors file: {error}") from error
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
 def _download(repository: str) -> Path:

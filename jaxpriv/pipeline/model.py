@@ -88,7 +88,7 @@ class Model:
             if json.loads(certificate).get("weights") not in (None, digest_of(weights, code)):
                 decision = Decision(False, [OF_OTHER_WEIGHTS, "Run its train command again."])
             coder = Coder.from_bytes(code, weights["defence"]["classifier"])
-            return cls(*parts, coder, run.read_file(KEY) or b"", decision)
+            return cls(*parts, coder, _read_key(run), decision)
         except JaxprivError:
             raise
         except Exception as error:  # Damaged files come as many kinds of error.
@@ -141,8 +141,8 @@ class Model:
             return np.zeros(len(inputs), np.float32)
         if len(self.key) < KEY_BYTES:
             raise JaxprivError(
-                f"The run's file {KEY!r} is missing or cut short. Copy it from where the run was "
-                f"trained, or write {KEY_BYTES} secret random bytes into it."
+                f"The run's file {KEY!r} is missing, unreadable or cut short. Copy it from "
+                f"where the run was trained, or write {KEY_BYTES} secret random bytes into it."
             )
         return keyed_draws(self.key, inputs, pixels=self.preparation is not None)
 
@@ -194,6 +194,14 @@ def load_model(run: str | Path) -> Model:
 def read_weights(run: Run) -> dict[str, Any]:
     with Checkpoints(run.checkpoints("model"), read_only=True) as checkpoints:
         return checkpoints.restore()
+
+
+def _read_key(run: Run) -> bytes:
+    """Empty for whoever may not read it, who can still classify."""
+    try:
+        return run.read_file(KEY) or b""
+    except PermissionError:
+        return b""
 
 
 def _read(run: Run, name: str) -> bytes:

@@ -2,10 +2,11 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,14 @@ import numpy as np
 from jaxpriv.data.features import FEATURE_SUFFIXES, read_features
 from jaxpriv.data.images import list_images, read_batches
 from jaxpriv.data.numbers import is_number
-from jaxpriv.data.templates import Order, checksums, order_file, read_order, save_templates
+from jaxpriv.data.templates import (
+    Order,
+    are_templates,
+    checksums,
+    order_file,
+    read_order,
+    save_templates,
+)
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import BATCH_SIZE
 from jaxpriv.pipeline.model import Model, load_model
@@ -64,6 +72,7 @@ def encode(
     out = _output(out, ".npy", paths)
     model = load_model(run)
     model.require_passed()
+    _refuse_other_file(out, "templates", are_templates)
     are_features = len(paths) == 1 and paths[0].suffix.lower() in FEATURE_SUFFIXES
     if are_features != (model.preparation is None):
         kind = "images" if are_features else "features, so it takes one feature file"
@@ -97,7 +106,9 @@ def encode(
 def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[str, np.ndarray]:
     """Writes a CSV with a row per template and a column per target, and returns the columns."""
     out = _output(out, ".csv", [Path(templates), order_file(Path(templates))])
-    predictions = load_model(run).predict(read_features(templates))
+    model = load_model(run)
+    _refuse_other_file(out, "predictions", functools.partial(_are_predictions, model))
+    predictions = model.predict(read_features(templates))
     columns = ([name, *values] for name, values in predictions.items())
     with _replacing(out) as draft:
         _write_csv(draft, zip(*(map(_as_text, column) for column in columns), strict=True))
@@ -131,6 +142,27 @@ def _output(out: str | Path, suffix: str, inputs: Sequence[Path]) -> Path:
     if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
         raise JaxprivError(f"--out would overwrite the input {out}.")
     return out
+
+
+def _refuse_other_file(out: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    if out.exists() and out.stat().st_size and not is_ours(out):
+        raise JaxprivError(
+            f"--out would overwrite {out}, which does not hold earlier {kind}. "
+            "Remove it, or choose another name."
+        )
+
+
+def _are_predictions(model: Model, path: Path) -> bool:
+    """Whether it has this run's targets and nothing else, each with its own classes."""
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        rows = csv.reader(file)
+        allowed = [set(map(_as_text, classes)) for classes in model.targets.values()]
+        with contextlib.suppress(csv.Error):
+            return next(rows) == list(map(_as_text, model.targets)) and all(
+                len(row) == len(allowed) and all(map(set.__contains__, allowed, row))
+                for row in rows
+            )
+    return False
 
 
 def _as_text(label: str) -> str:

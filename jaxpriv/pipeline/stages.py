@@ -17,13 +17,12 @@ from jaxpriv.models.batching import fit_scaler, in_batches, standardise
 from jaxpriv.pipeline import assessment, certified, pretrained
 from jaxpriv.pipeline.claiming import FURTHER_TEST_PEOPLE, claim
 from jaxpriv.pipeline.examples import Examples
-from jaxpriv.pipeline.model import Model, encode_pixels, read_weights
+from jaxpriv.pipeline.model import Model, encode_pixels, load_model, read_weights
 from jaxpriv.pipeline.publishing import forget_other_results, publish, stop_if_hopeless
 from jaxpriv.progress import Progress
 from jaxpriv.release import outlook
 from jaxpriv.release.study import Population, Study
 from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import open_run
 from jaxpriv.stats.limits import Limits
 from jaxpriv.training import hosts, loop
 from jaxpriv.training.devices import Devices, fit_batch
@@ -132,7 +131,7 @@ def train(
             if not is_finished:
                 with Checkpoints(run.checkpoints("model")) as checkpoints:
                     checkpoints.save(0, weights)
-            model = Model.of(open_run(run.folder), weights)
+            model = load_model(run.folder)  # What is audited is what was stored.
             result, facts = assessment.assess(
                 model, certificate, examples, population, features, progress
             )

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxpriv.audit.attackers import quick_attackers
 from jaxpriv.audit.attribute import Attack, combine_labels
-from jaxpriv.audit.inputs import check_columns, number_values
+from jaxpriv.audit.inputs import check_columns, check_indexes, number_values
 from jaxpriv.audit.results import Audit
 from jaxpriv.audit.views import make_views
 from jaxpriv.config import Config, DefenceConfig, MaxLeak, check_max_leak
@@ -83,6 +83,7 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         features = validate_data(self, X, dtype=[np.float32, np.float64])
+        check_indexes({"X": X, "y": y, "private": private, "groups": groups})
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)

@@ -1,6 +1,8 @@
 """Orbax checkpoints of pytrees of NumPy arrays."""
 
 import contextlib
+import glob
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -30,17 +32,23 @@ class Checkpoints:
             multiprocessing_options=alone,
         )
         self._folder = folder
+        self._links: tempfile.TemporaryDirectory | None = None
         with self._naming_failure("opened"):
             if not read_only and not in_bucket(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             place = folder if in_bucket(folder) else folder.resolve()
+            if glob.has_magic(str(place)) and not in_bucket(folder):
+                # Orbax takes the path for a pattern, and so finds nothing under "study [v1]".
+                self._links = tempfile.TemporaryDirectory()
+                (link := Path(self._links.name, "checkpoints")).symlink_to(place)
+                place = link
             self._manager = ocp.CheckpointManager(place, options=options)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._naming_failure("written"):
+        with self._naming_failure("written"), self._links or contextlib.nullcontext():
             self._manager.close()
 
     def save(self, step: int, tree: Any) -> None:

@@ -92,7 +92,7 @@ def load_task(
         classes=classes,
         benchmark=benchmark,
         white=white,
-        notes=tuple(note for note in dataset.notes if note.startswith("Left out")),
+        notes=tuple(note for note in dataset.notes if not note.startswith("Drew")),
     )
 
 

@@ -75,6 +75,13 @@ def test_features_that_miss_their_target_raise_the_question_of_order(run):
     assert "different orders" in run("--private", "[/b]", "--target", "secret")[1]
 
 
+@pytest.mark.parametrize("name", ["report.html", "audit.json"])
+def test_another_kind_of_report_is_not_overwritten(run, tmp_path, name):
+    (tmp_path / name).write_text("[1]")
+    status, text = run("--private", "secret", "--out", ".")
+    assert (status, "not an audit's" in text, (tmp_path / name).read_text()) == (2, True, "[1]")
+
+
 def test_a_runs_own_audit_is_not_overwritten(run, tmp_path):
     (tmp_path / "run.json").write_text("{}")
     status, text = run("--private", "secret", "--out", ".")

@@ -84,6 +84,12 @@ def test_own_data_is_not_scored_shown_or_counted(run):
     assert status == 2 and "would be lost" in printed and results()[0] == figures
 
 
+def test_skipped_images_are_counted(run):
+    next(Path("photos/train").rglob("*.png")).write_text("cut short")
+    status, printed = run(f"{OWN} --skip-bad")
+    assert status == 0 and "Skipped 1 of" in printed
+
+
 def test_a_public_test_split_is_scored_and_names_stay_text(run):
     assert run(f"{OWN} --public-test --epsilon 10")[0] == 0
     figures, page = results()

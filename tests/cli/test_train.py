@@ -59,6 +59,12 @@ def test_features_can_keep_their_order_and_labels_their_spelling(home, tmp_path)
     assert figures["reconstruction"] is figures["private"]["secret"]["bound"] is None
 
 
+def test_our_own_outputs_are_replaced(home, tmp_path):
+    for order in ("--keep-order", "", ""):
+        assert jaxpriv(home, f"encode run x.npy {order} --out {tmp_path}/t.npy") == 0
+        assert jaxpriv(home, f"classify run {tmp_path}/t.npy --out {tmp_path}/p.csv") == 0
+
+
 def test_a_finished_run_is_not_trained_again(home, capsys):
     before = contents(home / "run/checkpoints")
     assert jaxpriv(home, f"{SHORT} --out run") == 0
@@ -81,6 +87,8 @@ def test_a_finished_run_is_not_trained_again(home, capsys):
         ("train --features x.npy --labels y.csv --target size", "--private"),
         ("train --backend pallas", "this is a CPU"),
         ("encode run x.npy --out x.npy", "overwrite"),
+        ("encode run x.npy --out narrow.npy", "does not hold earlier templates"),
+        ("classify run x.npy --out y.csv", "does not hold earlier predictions"),
         ("encode run narrow.npy --out t.npy", "(n, 3); got (400, 2)"),
         ("encode run . --out t.npy", "trained on features"),
         ("classify run x.npy --out p.csv", "(n, 32)"),

@@ -65,6 +65,15 @@ def test_a_damaged_checkpoint_is_named(saved):
         checkpoints.restore()
 
 
+def test_a_folder_may_have_brackets_in_its_name(tmp_path):
+    for step in (1, 2):
+        with Checkpoints(folder := tmp_path / "study [v1]/run") as checkpoints:
+            checkpoints.save(step, {"w": np.full(3, step)})
+    with Checkpoints(folder, read_only=True) as checkpoints:
+        assert checkpoints.restore()["w"].tolist() == [2, 2, 2]
+    assert [path.name for path in folder.iterdir()] == ["2"]
+
+
 def test_a_secret_file_is_its_owners_alone(saved):
     run = open_run(saved)
     assert run.read_file("key") is None
