@@ -20,7 +20,8 @@ OUTCOMES = {
     "data.md": "test_images.shape[1:] == (8, 8, 1)",
     "losses.md": "0 < loss < 20",
     "svm.md": "accuracy > 0.9 and 1 < budget.spent < 3",
-    "training.md": "audit.target['odd'].accuracy > 0.9",
+    "training.md": "audit.target['odd'].accuracy > 0.9 and audit.passed "
+    "and audit.private['five_or_more'].bound < 0.6 and not audit.code['bits']",
 }
 
 

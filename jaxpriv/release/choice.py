@@ -47,7 +47,8 @@ def choose_code(scorer: Scorer, limits: Limits, seed: int) -> Choice:
     chances, chosen = scorer.chances(richest), labels
     # Tables from few people miss a small leak over many words, so by default a code gets no more
     # bits than the training people can balance.
-    luck = 0 if limits.given else leak_by_luck(scorer.training.cells[-1], rng)
+    coins = np.random.default_rng([seed, 6])  # Its own, so that the labels alone decide this.
+    luck = 0 if limits.given else leak_by_luck(scorer.training.cells[-1], coins)
     for code in map(richest.first_bits, range(1, richest.bits + 1)):
         merged = Chances(*(each.reshape(len(each), code.words, -1).sum(axis=2) for each in chances))
         tried.append(each := scorer.score_chances(contents(code.bits).capitalize(), code, merged))

@@ -73,8 +73,8 @@ def _passed(figures: Figures) -> str:
         return f"{name} is {how} to be at most {most} (limit {percent(found['limit'])})"
 
     each = [shown(name, found) for name, found in figures["private"].items()]
-    beyond = ", beyond the targets," * bool(figures["target"])
-    return f"Passed: one template's leak{beyond} of {_listed(each, 'and of')}."
+    beyond = "beyond the targets, " * bool(figures["target"])
+    return f"Passed: {beyond}one template's leak of {_listed(each, 'and of')}."
 
 
 def _caveats(figures: Figures) -> Iterator[str]:

@@ -7,7 +7,7 @@ from jaxpriv.stats.leak import Cells
 from jaxpriv.stats.splits import FOLDS, split_by_person
 
 _REPEATS = 4
-_COINS = 200
+_COINS = 1000
 
 
 class _Tables:
