@@ -27,8 +27,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 from jaxpriv.audit import audit
-from jaxpriv.data.features import read_features
-from jaxpriv.data.labels import read_labels
+from jaxpriv.data.labelled_features import read_labelled_features
 from jaxpriv.stats.leak import Cells, estimate_leak
 from jaxpriv.stats.splits import FOLDS, combine, relate_rows, split_by_person
 
@@ -134,9 +133,10 @@ def main() -> None:
     elif args.features is None:
         compare(*synthetic(args.rows, args.columns), {}, None, peers, args.peer_folds)
     else:
-        features = read_features(args.features)
         wanted = [args.private, *args.target]
-        labels = read_labels(args.labels, wanted, group=args.group, rows=len(features))
+        (features, *_), labels, *_ = read_labelled_features(
+            args.features, args.labels, wanted, args.group
+        )
         codes = {name: column.codes[: args.rows] for name, column in labels.columns.items()}
         groups = None if labels.groups is None else combine(labels.groups[: args.rows])
         secret = codes.pop(args.private)

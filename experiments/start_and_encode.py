@@ -17,7 +17,8 @@ import numpy as np
 
 from jaxpriv import pipeline
 from jaxpriv.cli.startup import start_jax
-from jaxpriv.data.images import list_images, read_batches
+from jaxpriv.data.decoding import read_batches
+from jaxpriv.data.images import list_files
 from jaxpriv.models.batching import BATCH_SIZE
 from jaxpriv.pipeline.model import encode_pixels
 
@@ -48,7 +49,7 @@ def main(run: str, images: str) -> None:
     start_jax()
     model = pipeline.load_model(run)
     ready = [
-        np.array(b) for _, b in read_batches(list_images(images), model.preparation, BATCH_SIZE)
+        np.array(b) for _, b in read_batches(list_files(images), model.preparation, BATCH_SIZE)
     ]
     with tempfile.TemporaryDirectory() as folder:
         bare, whole = medians(

@@ -75,8 +75,13 @@ class _Settings:
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed. ``None`` leaves a setting as it is."""
-        given = {name: value for name, value in changes.items() if value is not None}
+        """A copy with some settings changed. ``None`` leaves those that cannot be None."""
+        kinds = get_type_hints(type(self))
+        given = {
+            name: value
+            for name, value in changes.items()
+            if value is not None or type(None) in get_args(kinds.get(name))
+        }
         return dataclasses.replace(self, **given)  # type: ignore[type-var]
 
 

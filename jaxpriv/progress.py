@@ -1,10 +1,6 @@
-"""How a long function tells its caller how far it is, and what it meets on the way."""
+"""How a long function tells its caller how far it is."""
 
-import logging
 from collections.abc import Callable
-
-# For the terminal alone. Files' names and paths go here, since notes go into reports.
-log = logging.getLogger("jaxpriv")
 
 # Takes a task's name, how much of it is done, and the total.
 Progress = Callable[[str, int, int], None]

@@ -21,7 +21,7 @@ from jaxpriv.data.splits import TRAIN
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline.assessment import check_auditable
 from jaxpriv.pipeline.examples import Examples
-from jaxpriv.runs.folder import check_out_folder
+from jaxpriv.runs.outputs import check_out_folder
 from jaxpriv.training.devices import fit_batch
 from jaxpriv.training.hosts import Devices
 

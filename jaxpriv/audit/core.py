@@ -139,8 +139,7 @@ def audit(
 
     notes = _describe_rows(rows, people is not None) + [OUT_OF_STEP] * (in_step is False)
     notes += [
-        f"The column {title!r} of the feature file is no feature, and was attacked by itself."
-        for title in from_names
+        f"The names in the column {title!r} were attacked by themselves." for title in from_names
     ]
     linking = None if people is None else link_people(views, rows, combination, stream(2))
     if people is not None and linking is None:

@@ -10,21 +10,21 @@ import numpy as np
 from jaxpriv.audit.results import Audit, Exhibits
 from jaxpriv.errors import JaxprivError
 from jaxpriv.reporting.page import render_report
-from jaxpriv.runs.folder import AUDIT, REPORT
+from jaxpriv.runs.folder import AUDIT, RECORD, REPORT
+from jaxpriv.runs.outputs import Output
 
 
-def check_report_folder(folder: Path) -> None:
+def report_output(folder: Path) -> Output:
     """Refuses a folder whose audit.json or report.html is not of an earlier audit."""
-    try:
-        is_free = {"format_version", "private"} <= set(json.loads((folder / AUDIT).read_bytes()))
-    except FileNotFoundError:
-        is_free = not (folder / REPORT).exists()
-    except (ValueError, TypeError):
-        is_free = False
-    if not is_free:
+    if (folder / RECORD).exists():
         raise JaxprivError(
-            f"{folder} holds a report that is not an audit's, and would be lost. Use another one."
+            f"{folder} is a run folder, whose own audit would be lost. Use another --out."
         )
+    return Output(
+        "an earlier audit",
+        (folder / AUDIT, folder / REPORT),
+        lambda _: {"format_version", "private"} <= set(json.loads((folder / AUDIT).read_bytes())),
+    )
 
 
 def write_report(
@@ -34,7 +34,7 @@ def write_report(
     facts: Mapping[str, Any] | None = None,
     show_images: bool = False,
 ) -> None:
-    """Writes ``audit.json`` and ``report.html``, replacing earlier ones only once both are whole.
+    """Writes ``audit.json`` and ``report.html``, which replace only those of an earlier audit.
 
     Args:
         result: What `audit` returned.
@@ -43,16 +43,18 @@ def write_report(
         show_images: Whether the report shows a few original images and their reconstructions.
             It is the file that people pass on, so by default it does not.
     """
+    report_output(Path(folder)).write(*report_files(result, facts, show_images).values())
+
+
+def report_files(
+    result: Audit, facts: Mapping[str, Any] | None, show_images: bool
+) -> dict[str, bytes]:
+    """The content of each, by name."""
     figures = result.to_dict() | {"run": dict(facts or {})}
     shown = result.exhibits or Exhibits(np.empty((0, 0)), {}, None)
     examples = shown.pictures if show_images else None
     texts = {
-        REPORT: render_report(figures, shown.points, shown.point_labels, examples),
         AUDIT: json.dumps(figures, indent=2, allow_nan=False, default=str) + "\n",
+        REPORT: render_report(figures, shown.points, shown.point_labels, examples),
     }
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        (folder / f".{name}.draft").write_text(text, "utf-8", errors="backslashreplace")
-    for name in texts:
-        (folder / f".{name}.draft").replace(folder / name)
+    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}

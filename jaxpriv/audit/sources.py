@@ -9,9 +9,11 @@ from jaxpriv.audit.gan import GanAttack
 from jaxpriv.audit.results import Audit
 from jaxpriv.config import MaxLeak
 from jaxpriv.data.cache import decode_cached
-from jaxpriv.data.images import list_images
-from jaxpriv.data.joining import read_labelled_features
+from jaxpriv.data.images import list_files
+from jaxpriv.data.labelled_features import read_labelled_features
 from jaxpriv.data.preparation import Preparation
+from jaxpriv.data.tables import Table
+from jaxpriv.notes import collect_notes
 from jaxpriv.progress import Progress
 
 
@@ -32,12 +34,12 @@ def audit_files(
 ) -> Audit:
     """Reads the files and runs `audit` on them.
 
-    Row ``i`` of the table describes row ``i`` of the features, unless ``NAME.rows.csv`` lies beside
-    ``NAME.npy``, as `encode` leaves it: then the table is joined through that.
+    Rows are joined by name where both files have names, and else by position. Templates are joined
+    through the ``NAME.rows.csv`` that `encode` left beside them.
 
     Args:
         features: A .npy, .npz, .safetensors, .csv or .parquet file.
-        labels: The table. With `images`, its first column names the files.
+        labels: The table. With `images`, it or the features must name the files.
         private: The columns to hide.
         targets: The columns shared on purpose.
         group: The column that tells people apart.
@@ -49,17 +51,18 @@ def audit_files(
         seed: Decides the splits and the attackers' draws.
         progress: Called with a task's name, the steps done and the steps in all.
     """
-    joined = read_labelled_features(Path(features), Path(labels), [*private, *targets], group)
-    x, table = joined.features, joined.labels
-    notes, pixels = list(table.notes), None
-    if images is not None:
-        names = joined.files
-        listed = table.table.file_names() if names is None else [names[row] for row in table.rows]
-        files = list_images(images).named(listed)
-        preparation = Preparation.suited_to((None, None, 3), size)
-        decoded = decode_cached(files, preparation, skip_bad=skip_bad, progress=progress)
-        table, pixels = table.take(decoded.rows), decoded.pixels
-        notes += decoded.notes
+    columns, pixels = [*private, *targets], None
+    with collect_notes() as notes:
+        joined = read_labelled_features(Path(features), Path(labels), columns, group)
+        x, table = joined.file.values, joined.labels
+        if images is not None:
+            listing = table.table
+            if joined.images is not None:
+                listing = Table.of(str(features), {"file": joined.images}).take(table.rows)
+            files, _ = list_files(images).listed_in(listing, columns)
+            preparation = Preparation.suited_to((None, None, 3), size)
+            decoded = decode_cached(files, preparation, skip_bad=skip_bad, progress=progress)
+            table, pixels = table.take(decoded.rows), decoded.pixels
     binned = {name: table.columns[name].numbers for name in private}
     result = audit(
         x if len(table.rows) == len(x) else x[table.rows],
@@ -70,7 +73,7 @@ def audit_files(
         max_leak=max_leak,
         numbers={name: numbers for name, numbers in binned.items() if numbers is not None},
         name_columns={
-            title: [cells[row] for row in table.rows] for title, cells in joined.keys.items()
+            title: [cells[row] for row in table.rows] for title, cells in joined.file.names.items()
         },
         in_step=joined.in_step,
         gan=gan,

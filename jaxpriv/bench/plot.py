@@ -1,7 +1,7 @@
 """The picture of a benchmark."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import IO
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from jaxpriv.bench.losses import LossSpeed
 
 
-def plot_speeds(speeds: Sequence[LossSpeed], device: str, path: Path) -> None:
+def plot_speeds(speeds: Sequence[LossSpeed], device: str, file: IO[bytes], kind: str) -> None:
     """Draws time against rows: a panel for each loss, a line for each back end and dtype."""
     table = pd.DataFrame(list(speeds)).dropna(subset="median_seconds")
     panels = table.groupby("loss", sort=False)
@@ -32,4 +32,4 @@ def plot_speeds(speeds: Sequence[LossSpeed], device: str, path: Path) -> None:
         axes.set_xticks(sizes, [f"{n:,}" for n in sizes])
         axes.set_xticks([], minor=True)
     figure.legend(lines.values(), lines.keys(), loc="outside right center")
-    figure.savefig(path, dpi=120)
+    figure.savefig(file, format=kind, dpi=120, metadata={"Creator": "jaxpriv bench"})

@@ -21,7 +21,9 @@ def audit(
     features: Annotated[
         Path, typer.Argument(help="A .npy, .npz, .safetensors, .csv or .parquet file.")
     ],
-    labels: Annotated[Path, typer.Option(help="A table whose row i describes row i of FEATURES.")],
+    labels: Annotated[
+        Path, typer.Option(help="A table, joined by name if both have names, else by row.")
+    ],
     private: Annotated[list[str], typer.Option(help="A column to hide. Repeat for more.")],
     out: Annotated[Path, typer.Option(help="The folder for audit.json and report.html.")],
     target: Annotated[
@@ -49,24 +51,17 @@ def audit(
     seed: Annotated[int, typer.Option(min=0, help="Decides the splits and the attackers.")] = 0,
 ) -> None:
     """Measure what newly trained attackers get out of a file of features."""
-    from jaxpriv.runs.folder import check_out_folder
-
     limits = parse_max_leak(max_leak)
-    check_out_folder(out)
-    if (out / "run.json").exists():
-        raise JaxprivError(
-            f"{out} is a run folder, whose own audit would be lost. Use another --out."
-        )
     options: dict[str, Any] = {"vgg": vgg, "epochs": decoder_epochs}
     given = {name: value for name, value in options.items() if value is not None}
     if given and decoder is not Decoder.PAPER:
         raise JaxprivError("--vgg and --decoder-epochs need --decoder paper.")
 
-    from jaxpriv.audit.files import check_report_folder, write_report
+    from jaxpriv.audit.files import report_output, write_report
     from jaxpriv.audit.gan import GanAttack
     from jaxpriv.audit.sources import audit_files
 
-    check_report_folder(out)
+    report_output(out)
     with progress_bars() as progress:
         result = audit_files(
             features,

@@ -12,6 +12,7 @@ from typer import Option
 from jaxpriv.cli.progress import progress_bars
 from jaxpriv.cli.startup import Coordinator, HostId, Hosts, among_hosts
 from jaxpriv.errors import JaxprivError
+from jaxpriv.runs.outputs import Output
 
 if TYPE_CHECKING:
     from jaxpriv.bench.suite import Benchmark
@@ -38,6 +39,10 @@ def bench(
             raise JaxprivError(f"{path} is not a file in an existing folder.")
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise JaxprivError(f"--plot must end in .png, .svg or .pdf; got {plot}.")
+    figures = json_file and Output("an earlier benchmark", (json_file,), _are_figures)
+    picture = plot and Output(
+        "an earlier plot", (plot,), lambda path: b"jaxpriv bench" in path.read_bytes()
+    )
     with among_hosts(coordinator, hosts, host_id):
         from jaxpriv.bench.suite import benchmark
         from jaxpriv.training.hosts import is_leader
@@ -57,15 +62,19 @@ def bench(
     if not is_leader():
         return
     _print(result)
-    if json_file is not None:
-        json_file.write_text(json.dumps(dataclasses.asdict(result), indent=2))
-    if plot is not None:
+    if figures:
+        figures.write(json.dumps(dataclasses.asdict(result), indent=2).encode())
+    if picture and plot:
         from jaxpriv.bench.plot import plot_speeds
 
-        plot_speeds(result.losses, result.device, plot)
+        picture.write(lambda file: plot_speeds(result.losses, result.device, file, plot.suffix[1:]))
     if check:
         typer.echo(_verdict(result))
         raise typer.Exit(int(not all(each.passed for each in result.checks)))
+
+
+def _are_figures(path: Path) -> bool:
+    return {"jax_version", "losses"} <= set(json.loads(path.read_bytes()))
 
 
 def _print(result: "Benchmark") -> None:

@@ -28,7 +28,5 @@ def prepare(
 
     with progress_bars() as progress:
         prepared = write_dataset(data, out, labels=labels, skip_bad=skip_bad, progress=progress)
-    for note in prepared.notes:
-        typer.echo(note, err=True)
     splits = ", ".join(f"{count:,} {name}" for name, count in prepared.splits.items())
     typer.echo(f"Wrote {out} ({splits}).\nColumns: {', '.join(prepared.columns)}")

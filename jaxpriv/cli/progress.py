@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from jaxpriv.progress import Progress, log
+from jaxpriv.notes import log
+from jaxpriv.progress import Progress
 
 _SECONDS_PER_LINE = 10
 

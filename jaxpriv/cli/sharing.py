@@ -32,8 +32,6 @@ def encode(
         encoded = pipeline.encode(
             run, inputs, out, skip_bad=skip_bad, keep_order=keep_order, progress=progress
         )
-    if encoded.skipped:
-        typer.echo(f"Skipped {encoded.skipped:,} images that cannot be read.")
     rows, width = encoded.templates.shape
     typer.echo(f"Wrote {rows:,} templates of {width} values to {out}.")
     order = "in the order of the inputs" if keep_order else "in a secret order"

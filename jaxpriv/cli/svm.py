@@ -1,7 +1,6 @@
 """``jaxpriv svm``."""
 
 import enum
-import io
 import json
 import math
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import typer
 from jaxpriv.cli.progress import progress_bars
 from jaxpriv.errors import JaxprivError
 from jaxpriv.reporting import svm_wording
+from jaxpriv.runs.outputs import Output
 
 _BENCHMARK_EPSILONS = 0.1, math.log(2), 1.0, 3.0, 10.0
 
@@ -69,7 +69,6 @@ def svm(
     import joblib
 
     from jaxpriv.reporting.svm_page import render_svm_report
-    from jaxpriv.runs.places import write_whole
     from jaxpriv.svm.mechanism import check_guarantee
     from jaxpriv.svm.sources import load_task
     from jaxpriv.svm.sweep import run_sweep
@@ -78,7 +77,7 @@ def svm(
         check_guarantee(each, delta)
         if each == math.inf:
             raise JaxprivError("--epsilon inf would not be private. Give a finite value.")
-    _check_out(out)
+    output = _output(out)
     with progress_bars() as progress:
         task = load_task(
             data,
@@ -101,12 +100,11 @@ def svm(
             paper=None if paper is Paper.OFF else paper.value,
             progress=progress,
         )
-    joblib.dump(sweep.models, models := io.BytesIO())
-    write_whole(out / "svm.json", json.dumps(sweep.figures, indent=2, allow_nan=False).encode())
-    write_whole(out / "models.joblib", models.getvalue())
-    write_whole(out / "report.html", render_svm_report(sweep.figures, sweep.noised).encode())
-    for note in task.notes:
-        typer.echo(note, err=True)
+    output.write(
+        json.dumps(sweep.figures, indent=2, allow_nan=False).encode(),
+        lambda file: joblib.dump(sweep.models, file),
+        render_svm_report(sweep.figures, sweep.noised).encode(),
+    )
     _print_summary(sweep.figures)
     typer.echo(f"Report: {out / 'report.html'}\nModels: {out / 'models.joblib'}")
 
@@ -115,22 +113,13 @@ def _listed(classes: str) -> list[str]:
     return [name.strip() for name in classes.split(",") if name.strip()]
 
 
-def _check_out(out: Path) -> None:
+def _output(out: Path) -> Output:
     """Only a benchmark's results are replaced: others cost privacy to make again."""
-    from jaxpriv.runs.folder import check_out_folder
-
-    check_out_folder(out)
-    try:
-        is_free = bool(json.loads((out / "svm.json").read_bytes())["benchmark"])
-    except FileNotFoundError:
-        is_free = not any((out / name).exists() for name in ("report.html", "models.joblib"))
-    except (ValueError, KeyError, TypeError):
-        is_free = False
-    if not is_free:
-        raise JaxprivError(
-            f"{out} holds results that would be lost. Use another --out, and remember that every "
-            "run on the same images spends more epsilon."
-        )
+    return Output(
+        "a public benchmark's results (each run on the same images spends more epsilon)",
+        tuple(out / name for name in ("svm.json", "models.joblib", "report.html")),
+        lambda _: bool(json.loads((out / "svm.json").read_bytes())["benchmark"]),
+    )
 
 
 def _print_summary(figures: Mapping[str, Any]) -> None:

@@ -110,7 +110,7 @@ def train(
         encoder=config.encoder.replace(
             architecture=encoder,
             init=init,
-            image_size=size,
+            image_size=config.encoder.image_size if size is None else size,
             loss=loss,
             temperature=temperature,
             augmentation=config.encoder.augmentation.replace(flip=flip),

@@ -19,13 +19,14 @@ import numpy as np
 import PIL
 import platformdirs
 
-from jaxpriv.data.images import ImageSet, decode_blocks, report_bad
+from jaxpriv.data.decoding import decode_blocks, report_bad
+from jaxpriv.data.images import ImageSet
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.errors import JaxprivError
 from jaxpriv.progress import Progress
 
 # Raise this whenever the same file would give other pixels, or the layout changes.
-_VERSION = 2
+_VERSION = 3
 _ENTRIES_PER_SOURCE = 3
 
 
@@ -37,7 +38,6 @@ class Decoded:
     names: list[str]
     rows: np.ndarray
     checksum: int
-    notes: tuple[str, ...]
 
 
 @dataclasses.dataclass
@@ -83,7 +83,7 @@ def decode_cached(
             path.touch()
             _drop_old_entries(folder)
             state = _fill(path, images, preparation, progress)
-            notes = report_bad(images, state.bad, skip_bad)
+            report_bad(images, state.bad, skip_bad)
             pixels = np.memmap(path, np.uint8, "r", shape=(state.good, *preparation.shape))
     except OSError as error:
         size = len(images) * math.prod(preparation.shape)
@@ -92,7 +92,7 @@ def decode_cached(
             f"{error.strerror or error}. Set JAXPRIV_CACHE to a folder with room for them."
         ) from error
     rows = np.setdiff1d(np.arange(len(images)), np.fromiter(state.bad, np.int64))
-    return Decoded(pixels, [images.names[row] for row in rows], rows, state.checksum, notes)
+    return Decoded(pixels, [images.names[row] for row in rows], rows, state.checksum)
 
 
 def _fill(

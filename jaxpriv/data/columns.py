@@ -3,20 +3,25 @@
 import dataclasses
 import itertools
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxpriv.data.numbers import AMBIGUITY, NumberReader, is_number
-from jaxpriv.data.tables import Table, fold
+from jaxpriv.data.tables import Table
+from jaxpriv.data.titles import fold
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import note
 
 MAX_CLASSES = 25_000
 
+_SHOWN = 5
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#value!", "#ref!", "#div/0!"}
 # Among words these may be classes; among numbers they cannot be.
 _EMPTY_AMONG_NUMBERS = {"none", "-", "--", "–", "—", "?", "."}
+_CODE = re.compile(r"\w\w|[A-Z]{3,5}")
 _TRUTH = {"true", "false", "yes", "no"}
 
 
@@ -54,20 +59,32 @@ def _keys(texts: Sequence[str]) -> list[str]:
     words = {key for key in keys if key not in _EMPTY and not is_number(key)}
     if words <= _EMPTY_AMONG_NUMBERS | _TRUTH:
         empty = _EMPTY | _EMPTY_AMONG_NUMBERS
-    elif all(len(word) == 2 for word in words):
-        empty = _EMPTY - {"na"}  # Beside EU or DE, this is a place.
+    elif all(_CODE.fullmatch(text) for text, key in zip(texts, keys, strict=True) if key in words):
+        empty = _EMPTY - {"na"}  # Beside EU or EMEA, this is a place.
     else:
         empty = _EMPTY
     return ["" if key in empty else key for key in keys]
 
 
 def read_people(table: Table, name: str) -> np.ndarray:
-    """A number for each row's person, and -1 where the cell is empty."""
+    """A number for each row's person, and -1 where the cell is empty. No two ids are merged."""
     texts, inverse = _distinct(table.values(name))
-    # 7, 007 and 7.0 are one person, who would otherwise land on both sides of a split.
-    keys = [re.sub(r"^'?0*(\d+)([.,]0*)?$", r"\1", key) for key in _keys(texts)]
-    people = {key: index for index, key in enumerate(sorted(set(keys) - {""}))}
-    return np.array([people.get(key, -1) for key in keys], np.int32)[inverse]
+    alike = [re.sub(r"^'?0*(\d+)([.,]0*)?$", r"\1", key) for key in _keys(texts)]
+    people = sorted((key, text) for key, text in zip(alike, texts, strict=True) if key)
+    if pairs := [(a[1], b[1]) for a, b in itertools.pairwise(people) if a[0] == b[0]]:
+        note(
+            f"{len(pairs):,} ids in {name!r} differ from another only in letter case, spaces or "
+            "zeros, and count as other people. Write each person in one way.",
+            example="The first are {!r} and {!r}.".format(*pairs[0]),
+        )
+    numbers = {text: number for number, (_, text) in enumerate(people)}
+    return np.array([numbers.get(text, -1) for text in texts], np.int32)[inverse]
+
+
+def title_of(table: Table, request: str) -> str:
+    """The request without any bins."""
+    name = request.rpartition(":")[0]
+    return request if table.find(request) is not None or not name else name
 
 
 def read_column(table: Table, request: str) -> Column:
@@ -76,9 +93,8 @@ def read_column(table: Table, request: str) -> Column:
     ``request`` is a column's name. ``age:18,65`` cuts a numeric column at those values, and
     ``age:4bins`` into four bins of about equal size.
     """
-    name, _, bins = request.rpartition(":")
-    if table.find(request) is not None or not name:
-        name, bins = request, ""
+    name = title_of(table, request)
+    bins = request[len(name) + 1 :]
     texts, inverse = _distinct(table.values(name))
     keys = _keys(texts)
 
@@ -100,7 +116,7 @@ def read_column(table: Table, request: str) -> Column:
         if mostly_numbers or mixed_truth:
             odd = words[0] if mostly_numbers else min(filled, key=counts.__getitem__)
             raise fault(odd, "unlike the rest of the column. Write all its labels in one way.")
-        column = _word_classes(texts, keys, inverse)
+        column = _classes(name, texts, inverse, _word_meanings(texts, keys))
     else:
         reader = NumberReader()
         numbers = np.array([reader.read(key, index) for index, key in enumerate(keys)], float)
@@ -125,8 +141,8 @@ def read_column(table: Table, request: str) -> Column:
                 f"{levels[0]:g} to {levels[-1]:g}), and classes are needed. Ask for '{name}:4bins' "
                 f"to get four bins of equal size, or '{name}:{np.median(levels):g}' to cut there."
             )
-        codes = np.where(np.isnan(numbers), -1, np.searchsorted(levels, numbers))
-        column = Column(codes.astype(np.int32)[inverse], tuple(map(_spell, levels)))
+        meanings = [key and (n, _digits(key)) for key, n in zip(keys, numbers, strict=True)]
+        column = _classes(name, texts, inverse, meanings)
     if len(column.classes) > MAX_CLASSES:
         raise JaxprivError(
             f"{table.source}: {name!r} has {len(column.classes):,} classes; "
@@ -139,14 +155,39 @@ def _spell(number: float) -> str:
     return np.format_float_positional(number + 0.0, trim="-")
 
 
-def _word_classes(texts: list[str], keys: list[str], inverse: np.ndarray) -> Column:
-    """Spellings that differ in case or spacing are one class, named by the commonest."""
-    spelling: dict[str, str] = {}
-    for index, _ in Counter(inverse.tolist()).most_common():
-        spelling.setdefault(keys[index], texts[index])
-    codes = {key: code for code, key in enumerate(sorted(set(keys) - {""}))}
-    by_text = np.array([codes.get(key, -1) for key in keys], np.int32)
-    return Column(by_text[inverse], tuple(spelling[key] for key in codes))
+def _digits(number: str) -> str:
+    """What tells 7 from 007 and 1.1 from 1.10, which may be codes, but not 1 from +1 or 1.0."""
+    return re.sub(r"\D", "", re.sub(r"[.,]0*$", "", number)) if "e" not in number else ""
+
+
+def _word_meanings(texts: list[str], keys: list[str]) -> list:
+    """Case and spacing are accidents, unless they alone tell labels apart: AA, Aa and aa."""
+    spellings = defaultdict(list)
+    for text, key in zip(texts, keys, strict=True):
+        spellings[key].append(text)
+    is_alone = len(set(keys) - {""}) == 1
+    apart = {
+        key
+        for key, found in spellings.items()
+        if key not in _TRUTH and (is_alone or (len(key) == 2 and len(found) > 2))
+    }
+    return [key and (key, text * (key in apart)) for text, key in zip(texts, keys, strict=True)]
+
+
+def _classes(name: str, texts: list[str], inverse: np.ndarray, meanings: Sequence[Any]) -> Column:
+    """Texts with one meaning are one class, named by the commonest. "" is no meaning."""
+    spellings: dict[Hashable, list[str]] = {each: [] for each in sorted(filter(None, meanings))}
+    for index in np.argsort(-np.bincount(inverse), kind="stable"):
+        if meanings[index]:
+            spellings[meanings[index]].append(texts[index])
+    if merged := [found for found in spellings.values() if len(found) > 1]:
+        shown = "; ".join(" and ".join(map(repr, found[:4])) for found in merged[:_SHOWN])
+        note(f"Merged the spellings of {len(merged):,} classes of {name!r}: {shown}.")
+    classes = tuple(found[0] for found in spellings.values())
+    if "na" in map(fold, classes):
+        note(f"'NA' is a class of {name!r}, as its other labels are codes too.")
+    codes = {meaning: code for code, meaning in enumerate(spellings)}
+    return Column(np.array([codes.get(each, -1) for each in meanings], np.int32)[inverse], classes)
 
 
 def _binned(values: np.ndarray, bins: str, request: str) -> Column:

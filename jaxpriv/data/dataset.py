@@ -15,9 +15,10 @@ from jaxpriv.data.cache import Decoded, decode_cached
 from jaxpriv.data.columns import Column
 from jaxpriv.data.labels import Labels, select_labels
 from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.splits import is_test_drawn, split_rows
+from jaxpriv.data.splits import check_split, is_test_drawn, split_rows
 from jaxpriv.data.tfds_source import tfds_source
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import collect_notes
 from jaxpriv.progress import Progress
 
 
@@ -35,6 +36,7 @@ class Dataset:
         fingerprint: A digest of pixels, labels, people and split, wherever they are stored.
         notes: What was left out or chosen, to be shown to the user.
         test_is_drawn: Whether the source states no test rows.
+        are_faces: Whether these are CelebA's images, which a mirror leaves their labels.
     """
 
     images: np.ndarray
@@ -46,6 +48,7 @@ class Dataset:
     fingerprint: str
     notes: tuple[str, ...]
     test_is_drawn: bool = False
+    are_faces: bool = False
 
 
 @contextlib.contextmanager
@@ -112,19 +115,14 @@ def load_dataset(
         skip_bad: Leave out and count unreadable files, instead of stopping with a list of them.
         progress: Called with a task's name, how much is done and the total.
     """
-    source = open_source(data, labels, columns, progress)
-    preparation = Preparation.suited_to(source.shape, size)
-    chosen = select_labels(source.table, columns, group)
-    split_rows(chosen, seed)  # A faulty split is refused before the wait for decoding.
-    images = source.images.take(chosen.rows)
-    if source.pixels is not None and source.shape == preparation.shape:
-        pixels = source.pixels[chosen.rows]
-        rows = np.arange(len(pixels))
-        decoded = Decoded(pixels, list(images.names), rows, zlib.crc32(pixels.data), ())
-    else:
-        decoded = decode_cached(images, preparation, skip_bad=skip_bad, progress=progress)
-    chosen = chosen.take(decoded.rows)
-    split, split_notes = split_rows(chosen, seed)
+    with collect_notes() as notes:
+        source = open_source(data, labels, columns, progress)
+        preparation = Preparation.suited_to(source.shape, size)
+        chosen = select_labels(source.table, columns, group)
+        check_split(chosen)  # Before the wait for decoding.
+        decoded = decode_source(source, chosen.rows, preparation, skip_bad, progress)
+        chosen = chosen.take(decoded.rows)
+        split = split_rows(chosen, seed)
     return Dataset(
         images=decoded.pixels,
         names=decoded.names,
@@ -133,9 +131,25 @@ def load_dataset(
         split=split,
         preparation=preparation,
         fingerprint=_fingerprint(decoded, chosen, split),
-        notes=source.notes + chosen.notes + decoded.notes + split_notes,
+        notes=tuple(notes),
         test_is_drawn=is_test_drawn(chosen.table),
+        are_faces=source.are_faces,
     )
+
+
+def decode_source(
+    source: sources.Source,
+    rows: np.ndarray,
+    preparation: Preparation,
+    skip_bad: bool,
+    progress: Progress | None,
+) -> Decoded:
+    """The pixels of some of its rows."""
+    images = source.images.take(rows)
+    if source.pixels is None or source.shape != preparation.shape:
+        return decode_cached(images, preparation, skip_bad=skip_bad, progress=progress)
+    pixels = source.pixels[rows]
+    return Decoded(pixels, list(images.names), np.arange(len(rows)), zlib.crc32(pixels.data))
 
 
 def _fingerprint(decoded: Decoded, labels: Labels, split: np.ndarray) -> str:

@@ -1,37 +1,26 @@
-"""Listing the images of a folder, a zip or some files, and decoding them on every core."""
+"""Lists the images of a folder, a zip or some files."""
 
-import collections
+import contextlib
 import dataclasses
-import functools
-import operator
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
 
-import joblib
 import numpy as np
-from joblib.externals import loky
 
 from jaxpriv.data import celeba
-from jaxpriv.data.names import is_hidden, is_image_name, match_names
-from jaxpriv.data.preparation import Preparation, Stored, check_file_size, prepare_images
+from jaxpriv.data.joining import match_files
+from jaxpriv.data.names import is_hidden, is_image_name
+from jaxpriv.data.preparation import Stored, check_file_size
 from jaxpriv.data.rows import refuse_web_page
+from jaxpriv.data.tables import Table
 from jaxpriv.errors import JaxprivError
-from jaxpriv.progress import log
+from jaxpriv.notes import note
 
-# Some rows, the pixels of the good ones, and why each of the others is bad.
-Block = tuple[range, np.ndarray, dict[int, str]]
-
-_BLOCK_BYTES, _CHUNK_BYTES = 2**24, 2**22
-_CHUNKS_AHEAD = 4  # For each worker.
-# Threads take turns at the Python around each decoder call, which holds back more than a few cores.
-# Processes do not, but starting them pays only for many images.
-_THREADS_UP_TO = 4
-_PROCESSES_FROM = 10_000
-_NAMED_FILES = 20
+# What data sets keep beside their images, and nobody would take for one.
+_COMPANIONS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xlsx", ".parquet", ".md")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +36,8 @@ class ImageSet:
     keys: Sequence[Any]
     fetch: Callable[[Any], Stored]
     stamp: Callable[[Any], str]
+    folder: Path | None = None  # Where the names start, if they are a folder's.
+    given: frozenset[str] = frozenset()  # Files that were asked for one by one.
 
     def __len__(self) -> int:
         return len(self.names)
@@ -56,25 +47,34 @@ class ImageSet:
         names, keys = [self.names[row] for row in rows], [self.keys[row] for row in rows]
         return dataclasses.replace(self, names=names, keys=keys)
 
-    def named(self, names: Sequence[str]) -> Self:
-        """The image of each name, in their order. One that is absent reads as a bad file."""
-        rows = match_names(names, self.names).tolist()
-        if max(rows) < 0:
-            raise JaxprivError(
-                f"None of the {len(names):,} listed files, such as {names[0]!r}, is in "
-                f"{self.origin}, whose images have names like {self.names[0]!r}. "
-                "The table's first column must name the files."
-            )
-        pairs = zip(names, rows, strict=True)
-        return dataclasses.replace(
-            self,
-            names=[name if row < 0 else self.names[row] for name, row in pairs],
-            keys=[None if row < 0 else self.keys[row] for row in rows],
-        )
+    def is_image(self, name: str) -> bool:
+        return is_image_name(name) or name in self.given
+
+    def without_other_files(self) -> Self:
+        """The images alone. The other files are counted."""
+        rows = [row for row, name in enumerate(self.names) if self.is_image(name)]
+        if not rows:
+            raise JaxprivError(f"{self.origin} holds no images, only files like {self.names[0]!r}.")
+        note_other_files([name for name in self.names if not self.is_image(name)])
+        return self.take(rows)
+
+    def listed_in(self, table: Table, wanted: Sequence[str] = ()) -> tuple[Self, int]:
+        """Each row's image, and the column that names it. An absent one reads as a bad file."""
+        # A table may list an image that has no suffix, but 1.xml is no rival of 1.jpg.
+        rows = [i for i, n in enumerate(self.names) if self.is_image(n) or not PurePath(n).suffix]
+        files = self.take(rows) if len(rows) < len(self) else self
+        if not files:
+            raise JaxprivError(f"{self.origin} holds no images, only files like {self.names[0]!r}.")
+        match = match_files(table, files.names, self.folder, self.origin, wanted)
+        note(f"Joined by name: the table's {match.heading} to the images.")
+        pairs = list(zip(match.cells, match.places.tolist(), strict=True))
+        names = [cell if place < 0 else files.names[place] for cell, place in pairs]
+        keys = [None if place < 0 else files.keys[place] for _, place in pairs]
+        return dataclasses.replace(self, names=names, keys=keys), match.column
 
 
-def list_images(paths: str | Path | Sequence[str | Path]) -> ImageSet:
-    """The images of a folder and all below it, of a zip, or of several of these and files."""
+def list_files(paths: str | Path | Sequence[str | Path]) -> ImageSet:
+    """The images and other files of a folder and all below it, a zip, or several such and files."""
     places = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
     sets = [_list_one(place) for place in places]
     if len(sets) == 1:
@@ -91,13 +91,22 @@ def list_images(paths: str | Path | Sequence[str | Path]) -> ImageSet:
         [found[name] for name in names],
         fetch=lambda key: key[0].fetch(key[1]),
         stamp=lambda key: key[0].stamp(key[1]),
+        given=frozenset().union(*(images.given for images in sets)),
     )
+
+
+def note_other_files(names: Sequence[str]) -> None:
+    if names:
+        text = f"Skipped {len(names):,} files whose suffix is not that of an image that is read."
+        note(text, example=f"The first is {names[0]!r}.")
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
     """The archive, or an error that says what the file is instead."""
     try:
         refuse_web_page(path)
+        with contextlib.suppress(UnicodeDecodeError):  # Most tools write UTF-8, and some say so.
+            return zipfile.ZipFile(path, metadata_encoding="utf-8")
         return zipfile.ZipFile(path)
     except (OSError, zipfile.BadZipFile) as error:
         raise JaxprivError(f"{path} is damaged or was not downloaded in full: {error}") from error
@@ -109,14 +118,19 @@ def _list_one(path: Path) -> ImageSet:
     if path.is_dir():
         path = celeba.images_within(path)
     if path.is_dir():
-        images = _files(path, path, sorted(_walk(path)))
+        images = dataclasses.replace(_files(path, path, sorted(_walk(path))), folder=path)
     elif path.suffix.lower() == ".zip":
         images = _members(path)
     else:
         images = _files(path, Path(), [path.as_posix()])
+        images = dataclasses.replace(images, given=frozenset(images.names))
     if not images:
         raise JaxprivError(f"{path} holds no images.")
     return images
+
+
+def _counts(name: str) -> bool:
+    return bool(name) and not is_hidden(name) and not name.lower().endswith(_COMPANIONS)
 
 
 def _walk(root: Path) -> Iterator[str]:
@@ -129,7 +143,7 @@ def _walk(root: Path) -> Iterator[str]:
         inside = {place.resolve() for place in (here, *here.parents)} if below else set()
         below[:] = [n for n in below if not is_hidden(n) and (here / n).resolve() not in inside]
         prefix = "".join(f"{part}/" for part in here.relative_to(root).parts)
-        yield from (prefix + name for name in files if is_image_name(name) and not is_hidden(name))
+        yield from (prefix + name for name in files if _counts(name))
 
 
 def _files(origin: Path, root: Path, names: list[str]) -> ImageSet:
@@ -152,7 +166,8 @@ def _members(path: Path) -> ImageSet:
     names = sorted(
         name
         for name in members
-        if is_image_name(name) and not any(map(is_hidden, name.removeprefix("./").split("/")))
+        if _counts(name.rpartition("/")[2])
+        and not any(map(is_hidden, name.removeprefix("./").split("/")))
     )
 
     def fetch(member: zipfile.ZipInfo) -> bytes:
@@ -169,98 +184,3 @@ def _members(path: Path) -> ImageSet:
         fetch,
         stamp=lambda member: f"{member.CRC} {whole}",
     )
-
-
-def _prepare_chunk(stored: dict[int, Stored | str], preparation: Preparation) -> Block:
-    fetched = {row: item for row, item in stored.items() if not isinstance(item, str)}
-    prepared = prepare_images(list(fetched.values()), preparation)
-    results = stored | dict(zip(fetched, prepared, strict=True))
-    good = [result for result in results.values() if not isinstance(result, str)]
-    return (
-        range(min(stored), max(stored) + 1),
-        np.array(good, np.uint8).reshape(-1, *preparation.shape),
-        {row: why for row, why in results.items() if isinstance(why, str)},
-    )
-
-
-def _decode_chunks(images: ImageSet, preparation: Preparation, start: int) -> Iterator[Block]:
-    """Small blocks in order. The workers stay a few ahead of the reader."""
-
-    def fetch(row: int) -> Stored | str:
-        try:
-            return "missing" if images.keys[row] is None else images.fetch(images.keys[row])
-        except Exception as error:  # Archives and records raise many kinds of error on damage.
-            return str(error)
-
-    workers = min(joblib.cpu_count(), 32)
-    ahead = _CHUNKS_AHEAD * workers
-    most = int(np.clip(min(_block_rows(preparation), len(images)) // ahead, 1, 64))
-    many = workers > _THREADS_UP_TO and len(images) - start >= _PROCESSES_FROM
-    with (loky.ProcessPoolExecutor if many else ThreadPoolExecutor)(workers) as pool:
-        running: collections.deque[Future[Block]] = collections.deque()
-        chunk, size = {}, 0
-        for row in range(start, len(images)):
-            chunk[row] = item = fetch(row)
-            size += len(item) if isinstance(item, bytes) else 0
-            if len(chunk) == most or size > _CHUNK_BYTES or row == len(images) - 1:
-                running.append(pool.submit(_prepare_chunk, chunk, preparation))
-                chunk, size = {}, 0
-            if len(running) > ahead:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
-
-
-def _block_rows(preparation: Preparation) -> int:
-    return int(np.clip(_BLOCK_BYTES // np.prod(preparation.shape), 1, 4096))
-
-
-def decode_blocks(images: ImageSet, preparation: Preparation, start: int = 0) -> Iterator[Block]:
-    """Decodes the images from ``start`` on, in blocks that are worth a write to the disk."""
-    chunks, most = [], _block_rows(preparation)
-    for chunk in _decode_chunks(images, preparation, start):
-        chunks.append(chunk)
-        if (stop := chunk[0].stop) - start >= most or stop == len(images):
-            _, pixels, bad = zip(*chunks, strict=True)
-            yield range(start, stop), np.concatenate(pixels), functools.reduce(operator.or_, bad)
-            chunks, start = [], stop
-
-
-def report_bad(images: ImageSet, bad: dict[int, str], skip_bad: bool) -> tuple[str, ...]:
-    """Stops with a list of the bad files or, if they may be skipped, returns a note on them."""
-    if not bad:
-        return ()
-    count = f"{len(bad):,} of {len(images):,} images"
-    if skip_bad and len(bad) < len(images):
-        for row in list(bad)[:_NAMED_FILES]:
-            log.warning("Skipping %r in %s: %s.", images.names[row], images.origin, bad[row])
-        return (f"Skipped {count} that cannot be read.",)
-    listing = "".join(f"\n  {images.names[row]}: {why}" for row, why in bad.items())
-    advice = f"\nRepair these {len(bad):,}, or pass --skip-bad to go on without them."
-    raise JaxprivError(
-        f"{count} in {images.origin} cannot be read:{listing}{advice * (len(bad) < len(images))}"
-    )
-
-
-def read_batches(
-    images: ImageSet, preparation: Preparation, batch_size: int, *, skip_bad: bool = False
-) -> Iterator[tuple[list[str], np.ndarray]]:
-    """Yields names and their uint8 pixels, ``batch_size`` at a time but for the last.
-
-    Nothing is kept on disk. Unless bad files may be skipped, the first one ends the batches, and
-    the error lists them all.
-    """
-    names: list[str] = []
-    pixels = np.empty((0, *preparation.shape), np.uint8)
-    bad: dict[int, str] = {}
-    for rows, block, newly_bad in _decode_chunks(images, preparation, 0):
-        bad |= newly_bad
-        if bad and not skip_bad:
-            continue
-        names += [images.names[row] for row in rows if row not in bad]
-        pixels = np.concatenate([pixels, block])
-        while len(names) >= batch_size:
-            yield names[:batch_size], pixels[:batch_size]
-            names, pixels = names[batch_size:], pixels[batch_size:]
-    report_bad(images, bad, skip_bad)
-    if names:
-        yield names, pixels

@@ -1,33 +1,47 @@
-"""File names: which are images, and which name in one list means which in another."""
+"""Names of files and rows: which are images, and which in one list means which in another."""
 
 import functools
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
-
-from jaxpriv.errors import JaxprivError
 
 # Pillow names these but cannot decode them by itself, or only by running another program.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 # Listed so that they are reported as unreadable, not passed over.
-_UNSUPPORTED = {".dcm", ".dicom", ".heic", ".heif"}
+_UNSUPPORTED = {".dcm", ".dicom"}
+_OF_SYSTEMS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:\.0)?")
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), 0),
+    **dict.fromkeys(("validation", "val", "valid", "dev"), 1),
+    **dict.fromkeys(("test", "testing"), 2),
+}
+
+Parts = tuple[str, ...]
 
 
 @functools.cache
 def image_formats() -> tuple[str, ...]:
     """The Pillow formats that are read, the commonest first."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
     Image.init()
     return tuple(sorted(set(Image.OPEN) - _NOT_PICTURES, key=lambda f: (f != "JPEG", f)))
 
 
 @functools.cache
 def _image_suffixes() -> frozenset[str]:
+    formats = image_formats()
     known = Image.registered_extensions().items()
-    return frozenset({suffix for suffix, kind in known if kind in image_formats()} | _UNSUPPORTED)
+    return frozenset({suffix for suffix, kind in known if kind in formats} | _UNSUPPORTED)
 
 
 def is_image_name(name: str) -> bool:
@@ -37,48 +51,124 @@ def is_image_name(name: str) -> bool:
 
 def is_hidden(part: str) -> bool:
     """Whether a file or folder is one that a system keeps for itself."""
-    return part.startswith(".") or part in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+    return part.startswith(".") or part in _OF_SYSTEMS
 
 
-def match_names(wanted: Sequence[str], available: Sequence[str]) -> np.ndarray:
-    """For each wanted name, its index among the available ones, or -1.
+class Difference(IntEnum):
+    """The most by which two names for one thing differ."""
 
-    An equal name wins. Otherwise letter case, the direction of slashes, leading folders, the
-    image suffix and a number's leading zeros may differ, as long as only one name fits.
+    NONE = 0
+    FOLDERS_OR_CASE = 1
+    NO_SUFFIX = 2
+    OTHER_SUFFIX = 3
+    LEADING_ZEROS = 4
+
+
+class Fit(NamedTuple):
+    """The names that fit one from another list equally well.
+
+    Attributes:
+        depth: How many parts of the two paths agree.
+        places: Empty where a name fits, but in another folder than the one given.
     """
-    exact = {name: index for index, name in enumerate(available)}
-    # The usual difference is a folder around them all, and that needs no search.
-    folders = {name[: name.rfind("/") + 1] for name in available}
-    folder = folders.pop() if len(folders) == 1 else ""
-    exact = {name.removeprefix(folder): index for name, index in exact.items()} | exact
-    found = np.array([exact.get(name, -1) for name in wanted], dtype=np.int64)
-    for keep_suffix in (True, False):
-        if (found >= 0).all():
-            break
+
+    difference: Difference
+    depth: int
+    places: Sequence[int]
+
+
+class NameIndex:
+    """Looks names up in a list, whose paths start at ``folder`` if that is known."""
+
+    def __init__(self, names: Sequence[str], folder: Path | None = None) -> None:
+        self.names, self.folder = names, folder
+        exact = dict(zip(reversed(names), reversed(range(len(names))), strict=True))
+        self._distinct = list(exact.values())
+        # The usual difference is a folder around them all, and that needs no search.
+        folders = {name[: name.rfind("/") + 1] for name in exact}
+        around = folders.pop() if len(folders) == 1 else ""
+        self.exact = {name.removeprefix(around): place for name, place in exact.items()} | exact
+        self._by_ending = functools.cache(self._index)
+        self._depth_above = functools.cache(self._compare_above)
+
+    def find(self, name: str) -> Fit | None:
+        """The closest fit. Of equal names in the list, it gives the first."""
+        if (place := self.exact.get(name)) is not None:
+            return Fit(Difference.NONE, 0, [place])
+        parts, elsewhere = _parts(name), None
+        for plain, difference in _LOOSENINGS.items():
+            if (found := self._search((*parts[:-1], plain(parts[-1])), plain)) is None:
+                continue
+            depth, places = found
+            if not places:
+                elsewhere = elsewhere or Fit(difference, depth, places)
+                continue
+            if len(places) > 1:
+                same_case = [p for p in places if _last_stem(self.names[p]) == _last_stem(name)]
+                places = same_case or places
+            if plain is _stem and is_image_name(name) and is_image_name(self.names[places[0]]):
+                difference = Difference.OTHER_SUFFIX
+            return Fit(difference, depth, places)
+        return elsewhere
+
+    def _search(self, parts: Parts, plain: Callable[[str], str]) -> tuple[int, list[int]] | None:
+        whole, endings = self._by_ending(plain)
+        if places := whole.get(parts) or endings.get(parts):
+            return len(parts), places
+        for start in range(1, len(parts)):
+            if places := whole.get(parts[start:]):
+                above = self._depth_above(parts[:start])
+                return (0, []) if above is None else (len(parts) - start + above, places)
+        return (0, []) if parts[-1:] in endings else None
+
+    def _index(self, plain: Callable[[str], str]) -> tuple[dict, dict]:
         whole, endings = defaultdict(list), defaultdict(list)
-        for index, name in enumerate(available):
-            keys = _endings(name, keep_suffix)
-            whole[keys[0]].append(index)
-            for key in keys[1:]:
-                endings[key].append(index)
-        for row in np.flatnonzero(found < 0).tolist():
-            keys = _endings(wanted[row], keep_suffix)
-            fits = whole.get(keys[0]) or endings.get(keys[0])
-            fits = fits or next((whole[key] for key in keys if key in whole), [-1])
-            if len(fits) > 1:
-                raise JaxprivError(
-                    f"{wanted[row]!r} could be {available[fits[0]]!r} or {available[fits[1]]!r}. "
-                    "Name the file in full, with its folder and suffix."
-                )
-            found[row] = fits[0]
-    return found
+        for place in reversed(self._distinct):
+            *folders, last = _parts(self.names[place])
+            whole[parts := (*folders, plain(last))].append(place)
+            for start in range(1, len(parts)):
+                endings[parts[start:]].append(place)
+        return whole, endings
+
+    def _compare_above(self, given: Parts) -> int | None:
+        """How many of these leading folders are the list's own, or None if they lead elsewhere.
+
+        Data may have moved, so further up than its own folder only another real place counts.
+        """
+        if self.folder is None:
+            return 0
+        depths = []
+        for folder in (self.folder.absolute(), self.folder.resolve()):
+            depth, places = 0, (folder, *folder.parents)
+            while depth < len(given) and _parts(places[depth].name) == (given[-1 - depth],):
+                depth += 1
+            other = given[-1 - depth] if depth < len(given) else None
+            are_splits = other in SPLIT_WORDS and places[depth].name.lower() in SPLIT_WORDS
+            is_sibling = other and (places[depth].parent / other / places[depth - 1].name).is_dir()
+            if other in (None, "..") or (depth and not are_splits and not is_sibling):
+                depths.append(depth)
+        return max(depths, default=None)
 
 
-def _endings(name: str, keep_suffix: bool) -> list[str]:
-    """The name in a plain form, then the same without each leading folder in turn."""
+def _parts(name: str) -> Parts:
     plain = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").strip()
-    parts = [part for part in plain.split("/") if part not in ("", ".")] or [""]
-    if not keep_suffix:
-        stem = parts[-1].rpartition(".")[0] if is_image_name(parts[-1]) else parts[-1]
-        parts[-1] = re.sub(r"^0*(\d+)(\.0)?$", r"\1", stem)
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+    return tuple(part for part in plain.split("/") if part not in ("", ".")) or ("",)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if is_image_name(name) else name
+
+
+def _last_stem(path: str) -> str:
+    return _stem(path.replace("\\", "/").rpartition("/")[2])
+
+
+def _number(name: str) -> str:
+    return number[1] if (number := _WHOLE_NUMBER.fullmatch(stem := _stem(name))) else stem
+
+
+_LOOSENINGS: dict[Callable[[str], str], Difference] = {
+    str: Difference.FOLDERS_OR_CASE,
+    _stem: Difference.NO_SUFFIX,
+    _number: Difference.LEADING_ZEROS,
+}

@@ -189,6 +189,4 @@ def _eight_bits(image: Image.Image, mode: str) -> Image.Image:
 def _what_else(start: bytes) -> str:
     if start[128:] == b"DICM":
         return "DICOM is not supported: export it as PNG"
-    if start[4:11] in (b"ftyphei", b"ftypmif"):
-        return "HEIC is not supported: export it as JPEG"
     return "not an image that Pillow reads" if start else "the file is empty"

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpriv.data import tfds_files
+from jaxpriv.data import celeba, tfds_files
 from jaxpriv.data.dataset import open_source
-from jaxpriv.data.images import decode_blocks, report_bad
+from jaxpriv.data.decoding import decode_blocks, report_bad
 from jaxpriv.data.names import is_image_name
 from jaxpriv.data.preparation import Preparation, Stored, as_image
 from jaxpriv.data.sources import Source
 from jaxpriv.data.splits import SPLIT_NAMES, TRAIN, split_column, stated_split
 from jaxpriv.data.tfds_source import NAME_KEY
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import collect_notes
 from jaxpriv.progress import Progress
 
 _SHARD_ROWS = 20_000
@@ -56,15 +57,16 @@ def prepare(
             in_use = bool(storage.find(root))
     if in_use:
         raise JaxprivError(f"{url or out} is not empty. Give a new folder, or delete that one.")
-    source = open_source(data, labels, progress=progress)
-    split = stated_split(source.table)
-    split = np.full(len(source.table), TRAIN) if split is None else split
-    bad: dict[int, str] = {}
-    for rows, _, newly_bad in decode_blocks(source.images, Preparation(size=1)):
-        bad |= newly_bad
-        if progress is not None:
-            progress("Checking images", rows.stop, len(source.images))
-    notes = source.notes + report_bad(source.images, bad, skip_bad)
+    with collect_notes() as notes:
+        source = open_source(data, labels, progress=progress)
+        split = stated_split(source.table)
+        split = np.full(len(source.table), TRAIN) if split is None else split
+        bad: dict[int, str] = {}
+        for rows, _, newly_bad in decode_blocks(source.images, Preparation(size=1)):
+            bad |= newly_bad
+            if progress is not None:
+                progress("Checking images", rows.stop, len(source.images))
+        report_bad(source.images, bad, skip_bad)
     kept = {row: SPLIT_NAMES[part] for row, part in enumerate(split) if row not in bad}
     if url is None:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +80,7 @@ def prepare(
                 for file in sorted(draft.iterdir(), key=lambda f: f.name == tfds_files.INFO):
                     storage.put_file(str(file), f"{root}/{file.name}")
     parts = list(kept.values())
-    return Prepared({n: parts.count(n) for n in SPLIT_NAMES if n in parts}, columns, notes)
+    return Prepared({n: parts.count(n) for n in SPLIT_NAMES if n in parts}, columns, tuple(notes))
 
 
 def _write(
@@ -98,7 +100,8 @@ def _write(
     features = {name: tfds.features.Text() for name in (NAME_KEY, *columns)}
     features["image"] = tfds.features.Image(shape=source.shape)
     folder.mkdir()
-    identity = tfds.core.DatasetIdentity("images", tfds.core.Version("1.0.0"), str(folder), "")
+    name = f"{celeba.TFDS_NAME}_images" if source.are_faces else "images"
+    identity = tfds.core.DatasetIdentity(name, tfds.core.Version("1.0.0"), str(folder), "")
     info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
     writer = tfds.core.SequentialWriter(info, _SHARD_ROWS, file_format="array_record")
     images, done = source.images, itertools.count(1)

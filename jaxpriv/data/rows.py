@@ -8,12 +8,16 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import charset_normalizer
 
 from jaxpriv.errors import JaxprivError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_TABLE_BYTES = 2**30
 MAX_TABLE_ROWS = 10_000_000
@@ -172,20 +176,23 @@ def _json_rows(file: File, content: bytes) -> Iterator[Row]:
         yield line, _as_text(json.dumps(v) if isinstance(v, bool) else v for v in values)
 
 
-def _parquet_rows(file: File, content: bytes) -> Iterator[Row]:
+def read_parquet(file: File, check: Callable[[int, int], None]) -> tuple["pd.DataFrame", int]:
+    """The columns, and how many of the first were pandas' index. ``check`` gets the shape."""
+    import pandas as pd
     import pyarrow.parquet
 
-    parquet = pyarrow.parquet.ParquetFile(io.BytesIO(content))
-    count = parquet.metadata.num_rows
-    check_extent(file, count, count * parquet.metadata.num_columns)
-    schema = parquet.schema_arrow
-    # pandas stores its index last, and shows it first.
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
-    names = sorted(schema.names, key=lambda name: name not in index)
-    yield 0, ["" if name.startswith("__index_level_") else name for name in names]
-    rows = (
-        row
-        for batch in parquet.iter_batches(4096)
-        for row in zip(*(batch[name].to_pylist() for name in names), strict=True)
-    )
+    with file.open("rb") as stream:
+        facts = pyarrow.parquet.read_metadata(stream)
+        check(facts.num_rows, facts.num_columns)
+        frame = pd.read_parquet(stream, dtype_backend="numpy_nullable")
+    if frame.index.names == [None] and frame.index.equals(pd.RangeIndex(len(frame))):
+        return frame, 0  # pandas makes this index up, for a file that has none.
+    titles = ["" if title is None else title for title in frame.index.names]
+    return frame.reset_index(names=titles, allow_duplicates=True), len(titles)
+
+
+def _parquet_rows(file: File, content: bytes) -> Iterator[Row]:
+    frame, _ = read_parquet(file, lambda rows, columns: check_extent(file, rows, rows * columns))
+    yield 0, _as_text(frame.columns)
+    rows = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     yield from enumerate(map(_as_text, rows), start=1)

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv.data import celeba
-from jaxpriv.data.images import ImageSet, list_images, open_zip
+from jaxpriv.data.folders import class_folders, read_metadata
+from jaxpriv.data.images import ImageSet, list_files, note_other_files, open_zip
 from jaxpriv.data.rows import refuse_web_page
-from jaxpriv.data.splits import SPLIT_WORDS
 from jaxpriv.data.tables import Table, read_table
 from jaxpriv.errors import JaxprivError
-from jaxpriv.progress import log
+from jaxpriv.notes import note
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Source:
     images: ImageSet
     table: Table
     shape: tuple[int | None, ...] = (None, None, 3)
-    notes: tuple[str, ...] = ()
+    are_faces: bool = False  # CelebA's, which a mirror leaves their labels.
     pixels: np.ndarray | None = None  # Of a source that is stored as an array.
 
 
@@ -51,42 +51,28 @@ def local_source(path: Path, labels: Path | None, wanted: Sequence[str]) -> Sour
     if attributes is None and path.name in celeba.IMAGES:
         download = path.parent.parent if path.parent.name in ("Img", path.name) else path.parent
         attributes = celeba.find(download, celeba.ATTRIBUTES)
-    images = list_images(path)
-    if (file := Path(labels) if labels else attributes) is None:
-        return _class_folders(images)
-    table = read_table(file, wanted)
+    files = list_files(path)
+    are_faces = attributes is not None or path.name in celeba.IMAGES
+    file = Path(labels) if labels else attributes
+    table = read_metadata(root, wanted, files) if file is None else read_table(file, wanted)
+    if table is None:
+        images = files.without_other_files()
+        return Source(images, class_folders(images), are_faces=are_faces)
+    listed, column = files.listed_in(table, wanted)
     for beside in filter(None, (file, attributes)):
-        table = celeba.complete(table, beside)
-    listed = images.named(table.file_names())
-    rows = np.array(sorted(table.without_repeats(listed.names), key=listed.names.__getitem__))
-    notes = []
+        table = celeba.complete(table, beside, column)
+    rows = np.array(
+        sorted(table.without_repeats(listed.names, column), key=listed.names.__getitem__)
+    )
     if repeated := len(table) - len(rows):
-        notes.append(f"Left out {repeated:,} rows of the table that repeat an earlier one.")
-    if unlisted := sorted(set(images.names) - set(listed.names)):
-        notes.append(f"Left out {len(unlisted):,} images that have no row in the table.")
-        log.warning("The first image that has no row in %s is %r.", file, unlisted[0])
-    return Source(listed.take(rows), table.take(rows), notes=tuple(notes))
-
-
-def _class_folders(images: ImageSet) -> Source:
-    """``CLASS/...`` or ``SPLIT/CLASS/...``, below any folders that hold everything."""
-    folders = [name.split("/")[:-1] for name in images.names]
-    depth = 0
-    while len({tuple(parts[: depth + 1]) for parts in folders}) == 1 and folders[0][depth:]:
-        depth += 1
-    columns = {}
-    if all(parts[depth].lower() in SPLIT_WORDS for parts in folders if parts[depth:]):
-        columns["split"] = depth
-    columns["label"] = depth + len(columns)
-    for name, parts in zip(images.names, folders, strict=True):
-        if len(parts) <= columns["label"]:
-            raise JaxprivError(
-                f"{images.origin}: {name} is in no folder that names its class. Give a table with "
-                "--labels, or put each image in a folder named for its class. A CelebA download "
-                f"needs its {celeba.ATTRIBUTES[0]}."
-            )
-    values = {title: [parts[level] for parts in folders] for title, level in columns.items()}
-    return Source(images, Table.of(images.origin, values))
+        note(f"Left out {repeated:,} rows of the table that repeat an earlier one.")
+    unlisted = sorted(set(files.names) - set(listed.names))
+    if images_left := list(filter(files.is_image, unlisted)):
+        text = f"Left out {len(images_left):,} images that have no row in the table."
+        note(text, example=f"The first is {images_left[0]!r}.")
+    note_other_files([name for name in unlisted if not files.is_image(name)])
+    are_faces |= celeba.describes_faces(table)
+    return Source(listed.take(rows), table.take(rows), are_faces=are_faces)
 
 
 def _of_array(origin: str, pixels: np.ndarray, columns: dict[str, np.ndarray]) -> Source:
@@ -100,14 +86,19 @@ def _of_array(origin: str, pixels: np.ndarray, columns: dict[str, np.ndarray]) -
 def _idx_download(folder: Path) -> Source | None:
     """MNIST's four files, and those of its look-alikes, packed or not."""
     pattern = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$")
-    files = {
-        ("train" if match[1] == "train" else "test", match[2]): file
+    found = [
+        (match, file)
         for place in (folder / "raw", folder)
         for file in sorted(place.glob("*idx?-ubyte*"))
         if (match := pattern.search(file.name)) and file.is_file()
-    }
-    if not files:
+    ]
+    if not found:
         return None
+    if len(sets := sorted({f"{file.name[: match.start()]}*" for match, file in found})) > 1:
+        raise JaxprivError(
+            f"{folder} holds several data sets: {', '.join(sets)}. Put one in a folder of its own."
+        )
+    files = {("train" if match[1] == "train" else "test", match[2]): file for match, file in found}
     pixels, labels, split = [], [], []
     for part in ("train", "test"):
         for kind in ("images", "labels"):

@@ -3,16 +3,14 @@
 import numpy as np
 
 from jaxpriv.data.labels import Labels
-from jaxpriv.data.tables import Table, fold
+from jaxpriv.data.names import SPLIT_WORDS
+from jaxpriv.data.tables import Table
+from jaxpriv.data.titles import fold
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import note
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 SPLIT_NAMES = ("train", "validation", "test")
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "val", "valid", "dev"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
 _HELD_OUT_SHARE = 0.15
 
 
@@ -47,35 +45,39 @@ def is_test_drawn(table: Table) -> bool:
     return split is None or bool((split == TRAIN).all())
 
 
-def split_rows(labels: Labels, seed: int) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each row's split, and notes on what was chosen.
-
-    A stated split is kept. What it lacks is drawn from the training rows, person by person.
-    """
-    table = labels.table
-    people = np.arange(len(table)) if labels.groups is None else labels.groups
+def check_split(labels: Labels) -> np.ndarray:
+    """The stated split, or all rows as training rows, if the rest can be drawn from that."""
+    table, people = labels.table, _people(labels)
     split = stated_split(table)
     if split is None:
         split = np.full(len(table), TRAIN, np.int8)
     _refuse_shared_people(table, people, split)
-    if not (split == TRAIN).any():
+    if not (count := len(np.unique(people[split == TRAIN]))):
         raise JaxprivError(f"{table.source} marks no usable row as train.")
-    notes = []
-    if (split == VALIDATION).any() and not (split == TEST).any():
-        split[split == VALIDATION] = TEST
-        notes.append("No row is marked as test, so the validation rows are the test rows.")
-    lacking = [part for part in (TEST, VALIDATION) if not (split == part).any()]
-    unit = "row" if labels.groups is None else "person"
-    if (count := len(np.unique(people[split == TRAIN]))) <= len(lacking):
+    if count + len(set(split.tolist()) - {TRAIN}) < len(SPLIT_NAMES):
         raise JaxprivError(
             f"{table.source} has too few {'rows' if labels.groups is None else 'people'} "
             f"({count}) to split into train, validation and test."
         )
-    split = draw_parts(split, people, lacking, seed)
+    return split
+
+
+def split_rows(labels: Labels, seed: int) -> np.ndarray:
+    """Each row's split. What is not stated is drawn from the training rows, person by person."""
+    split = check_split(labels)
+    if (split == VALIDATION).any() and not (split == TEST).any():
+        split[split == VALIDATION] = TEST
+        note("No row is marked as test, so the validation rows are the test rows.")
+    lacking = [part for part in (TEST, VALIDATION) if not (split == part).any()]
+    split = draw_parts(split, _people(labels), lacking, seed)
     if lacking:
         drawn = " and ".join(f"{(split == part).sum():,} {SPLIT_NAMES[part]}" for part in lacking)
-        notes.append(f"Drew {drawn} rows at random, by {unit}.")
-    return split, tuple(notes)
+        note(f"Drew {drawn} rows at random, by {'row' if labels.groups is None else 'person'}.")
+    return split
+
+
+def _people(labels: Labels) -> np.ndarray:
+    return np.arange(len(labels.table)) if labels.groups is None else labels.groups
 
 
 def draw_parts(split: np.ndarray, people: np.ndarray, parts: list[int], seed: int) -> np.ndarray:

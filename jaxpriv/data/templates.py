@@ -1,33 +1,41 @@
 """A file of templates, and the record of their order that stays at home."""
 
-import csv
+import os
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from jaxpriv.data.own_csv import is_formula, read_csv, write_csv
 from jaxpriv.errors import JaxprivError
 
+_NAME = "name:"  # Before the title of a feature file's column of names.
 # NumPy pads a header to 128 bytes. Any reader takes a longer one, and it marks a secret order.
 _SHUFFLED_HEADER_BYTES = 448
 _HEADER_START = b"\x93NUMPY\x01\x00" + (_SHUFFLED_HEADER_BYTES - 10).to_bytes(2, "little")
 
 
 class Order(NamedTuple):
-    """What lies behind each template: an image's name, or else a feature array's row number.
+    """What lies behind each template.
 
     Attributes:
+        names: An image's name as ``file``, or the columns that named a feature file's rows.
+        rows: The row of that feature file, or None for images.
         is_checked: Whether the record is known to be of these very templates.
     """
 
-    files: list[str] | None
+    names: dict[str, list[str]]
     rows: np.ndarray | None
     is_checked: bool = True
 
+    @property
+    def files(self) -> list[str] | None:
+        return self.names["file"] if self.rows is None else None
+
     def take(self, places: np.ndarray) -> "Order":
-        files = self.files and [self.files[place] for place in places]
-        return Order(files, None if self.rows is None else self.rows[places], self.is_checked)
+        names = {title: [cells[place] for place in places] for title, cells in self.names.items()}
+        return Order(names, None if self.rows is None else self.rows[places], self.is_checked)
 
 
 def order_file(templates: Path) -> Path:
@@ -39,14 +47,24 @@ def checksums(templates: np.ndarray) -> list[str]:
     return [str(zlib.crc32(row.data)) for row in np.ascontiguousarray(templates, "<f4")]
 
 
-def save_templates(path: Path, templates: np.ndarray, *, shuffled: bool) -> None:
+def write_templates(file: IO[bytes], templates: np.ndarray, *, shuffled: bool) -> None:
     if not shuffled:
-        np.save(path, templates)
+        np.save(file, templates)
         return
     header = repr(np.lib.format.header_data_from_array_1_0(templates)).encode()
-    with path.open("wb") as file:
-        file.write((_HEADER_START + header).ljust(_SHUFFLED_HEADER_BYTES - 1) + b"\n")
-        templates.tofile(file)
+    file.write((_HEADER_START + header).ljust(_SHUFFLED_HEADER_BYTES - 1) + b"\n")
+    templates.tofile(file)
+
+
+def write_order(file: IO[bytes], order: Order, templates: np.ndarray) -> None:
+    os.fchmod(file.fileno(), 0o600)
+    if order.files is not None:  # "./" names the same file, and no spreadsheet runs it.
+        columns = {"file": ["./" * is_formula(name) + name for name in order.files]}
+    else:
+        columns = {"row": list(map(str, np.asarray(order.rows)))}
+        for title, cells in order.names.items():
+            columns[_NAME + title] = ["'" * (is_formula(c) or c[:1] == "'") + c for c in cells]
+    write_csv(file, columns | {"checksum": checksums(templates)})
 
 
 def are_marked_as_shuffled(path: Path) -> bool:
@@ -62,19 +80,16 @@ def look_like_templates(rows: np.ndarray) -> bool:
     return bool(are_words or (rows.shape[1] > 1 and np.allclose(squares, 1, atol=1e-3)))
 
 
-def are_templates(path: Path) -> bool:
-    """Whether a file is what `encode` wrote, in this version or an earlier one."""
-    try:
-        rows = np.load(path, mmap_mode="r")
-        if not isinstance(rows, np.ndarray) or (rows.dtype, rows.ndim) != (np.float32, 2):
-            return False
-        return (
-            are_marked_as_shuffled(path)
-            or look_like_templates(rows)
-            or bool(read_order(path, rows))
-        )
-    except (ValueError, EOFError):
+def are_templates(path: Path, width: int) -> bool:
+    """Whether a file is what `encode` wrote, or has no record and looks like this run's."""
+    rows = np.load(path, mmap_mode="r")
+    if not isinstance(rows, np.ndarray) or (rows.dtype, rows.ndim) != (np.float32, 2):
         return False
+    return (
+        are_marked_as_shuffled(path)
+        or (rows.shape[1] == width and look_like_templates(rows))
+        or bool(read_order(path, rows))
+    )
 
 
 def read_order(path: Path, templates: np.ndarray) -> Order | None:
@@ -82,8 +97,7 @@ def read_order(path: Path, templates: np.ndarray) -> Order | None:
     record = order_file(path)
     if not record.exists():
         return None
-    with record.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        header, *lines = [line for line in csv.reader(file) if line] or [[]]
+    header, *lines = read_csv(record)
     if "checksum" in header and path.suffix != ".npy":
         return None  # It is of NAME.npy, which may have been made from this very file.
     if {"file", "row"}.isdisjoint(header) or any(len(line) != len(header) for line in lines):
@@ -99,7 +113,12 @@ def read_order(path: Path, templates: np.ndarray) -> Order | None:
             f"earlier orders as {path.with_suffix('.rows.1.csv').name} and so on: rename theirs."
         )
     if "file" in columns:
-        return Order(columns["file"], None, is_checked)
+        return Order({"file": columns["file"]}, None, is_checked)
     if set(columns["row"]) != set(map(str, range(len(lines)))):
         raise JaxprivError(f"{record} must number {len(lines):,} rows from 0, each once.")
-    return Order(None, np.array(columns["row"], np.int64), is_checked)
+    names = {
+        title.removeprefix(_NAME): [cell.removeprefix("'") for cell in cells]
+        for title, cells in columns.items()
+        if title.startswith(_NAME)
+    }
+    return Order(names, np.array(columns["row"], np.int64), is_checked)

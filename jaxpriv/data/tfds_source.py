@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxpriv.data import celeba
 from jaxpriv.data.cache import digest
 from jaxpriv.data.images import ImageSet
+from jaxpriv.data.names import SPLIT_WORDS
 from jaxpriv.data.preparation import Stored
 from jaxpriv.data.sources import Source
-from jaxpriv.data.splits import SPLIT_WORDS
 from jaxpriv.data.tables import Table
 from jaxpriv.data.tfds_files import image_key, leaves, open_records
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import note
 from jaxpriv.progress import Progress
 
 NAME_KEY = "file_name"
@@ -74,8 +76,10 @@ def _read(folder: Path, progress: Progress | None) -> Source:
     stamp = digest((f.name, f.stat().st_size, f.stat().st_ctime_ns) for f in _shards(folder))
     images = ImageSet(str(folder), names, keys, fetch, lambda _: stamp)
     order = np.array(sorted(range(len(names)), key=names.__getitem__))
-    notes = [f"Left out the split {name!r}." for name in stored if name not in records]
-    return Source(images.take(order), table.take(order), features[picture].shape, tuple(notes))
+    for name in sorted(set(stored) - set(records)):
+        note(f"Left out the split {name!r}, of {builder.info.splits[name].num_examples:,} images.")
+    are_faces = builder.name.startswith(celeba.TFDS_NAME) or celeba.describes_faces(table)
+    return Source(images.take(order), table.take(order), features[picture].shape, are_faces)
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import glob
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxpriv.config import Config
@@ -66,6 +66,10 @@ def claim(
         settled = _binding(folder, earlier)
         if settled["data"].get("people_known") is False:  # Saying so changes no weight.
             del settled["data"]["people_known"]
+        # Nor do the spellings of titles and classes. The fingerprint covers what lies behind them.
+        settled["data"].pop("feature_titles", None)
+        if _sizes(settled["data"].get("targets", ())) == _sizes(data.get("targets", ())):
+            settled["data"].pop("targets", None)
         return settled
 
     with contextlib.ExitStack() as held:
@@ -75,6 +79,10 @@ def claim(
         _require_shared(run)
         _require_even_batches(config, data, len(devices), resumed=earlier is not None)
         yield run, config
+
+
+def _sizes(targets: Iterable[tuple[str, Sequence[str]]]) -> list[tuple[str, int]]:
+    return [(name, len(classes)) for name, classes in targets]
 
 
 def is_as_saved(run: Run) -> bool:

@@ -8,14 +8,14 @@ from zlib import crc32
 
 import numpy as np
 
-from jaxpriv.data import celeba
 from jaxpriv.data.cache import digest
 from jaxpriv.data.columns import Column
 from jaxpriv.data.dataset import load_dataset
-from jaxpriv.data.joining import read_labelled_features
+from jaxpriv.data.labelled_features import read_labelled_features
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.data.splits import is_test_drawn, split_rows
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import collect_notes
 from jaxpriv.progress import Progress
 
 
@@ -30,6 +30,7 @@ class Examples:
         notes: What was left out or chosen, to be shown to the user.
         test_is_drawn: Whether the data states no test rows, so that a run may take more.
         in_step: Whether each row is known to have its own labels, and not only by position.
+        feature_titles: Of the features' columns, if they have any.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Examples:
     notes: tuple[str, ...]
     test_is_drawn: bool = False
     in_step: bool = True
+    feature_titles: list[str] | None = None
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. Where the files lie is no part of it."""
@@ -54,7 +56,7 @@ class Examples:
             "people_known": self.groups is not None,
             "targets": [[name, column.classes] for name, column in self.targets.items()],
             "private": list(self.private),
-        }
+        } | ({"feature_titles": self.feature_titles} if self.feature_titles else {})
 
 
 def load_images(
@@ -110,7 +112,7 @@ def load_images(
         _people(dataset.groups, len(dataset.images), one_row_per_person),
         dataset.split,
         dataset.fingerprint,
-        _is_celeba(name),
+        dataset.are_faces,
         dataset.notes,
         dataset.test_is_drawn,
     )
@@ -128,17 +130,17 @@ def load_features(
 ) -> Examples:
     """Features to train on. See `load_images` for the arguments.
 
-    Row i of the table describes their row i, unless `encode`'s ``NAME.rows.csv`` lies beside them:
-    then the table is joined through that.
+    Rows are joined by name where both files have names, and else by position. Templates are joined
+    through the ``NAME.rows.csv`` that `encode` left beside them.
     """
     _check_roles(targets, private, group, one_row_per_person)
     columns = [*targets, *private]
-    inputs, table, _, keys, in_step = read_labelled_features(
-        Path(features), Path(labels), columns, group
-    )
-    left_out = tuple(f"The column {title!r} of the feature file is no feature." for title in keys)
-    split, split_notes = split_rows(table, seed)
-    inputs = inputs if len(table.rows) == len(inputs) else inputs[table.rows]
+    with collect_notes() as notes:
+        file, table, _, in_step = read_labelled_features(
+            Path(features), Path(labels), columns, group
+        )
+        split = split_rows(table, seed)
+    inputs = file.values if len(table.rows) == len(file.values) else file.values[table.rows]
     arrays = [inputs, split, table.groups, *(column.codes for column in table.columns.values())]
     return Examples(
         Path(features).stem,
@@ -150,9 +152,10 @@ def load_features(
         split,
         digest(crc32(np.ascontiguousarray(a).data) for a in arrays if a is not None),
         False,
-        table.notes + left_out + split_notes,
+        tuple(notes),
         is_test_drawn(table.table),
         bool(in_step),
+        file.titles,
     )
 
 
@@ -175,10 +178,3 @@ def _people(groups: np.ndarray | None, rows: int, one_row_per_person: bool) -> n
             f"--one-row-per-person is not true: the data has {rows:,} rows of {people:,} people."
         )
     return np.arange(rows)
-
-
-def _is_celeba(data: str) -> bool:
-    path = Path(data).expanduser()
-    if path.is_dir() and celeba.find(path, celeba.ATTRIBUTES) is not None:
-        return True
-    return path.name in celeba.IMAGES or "celeb_a" in data

@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline.model import Model, load_model, pixel_features
 from jaxpriv.release import standalone
-from jaxpriv.runs.folder import check_out_folder
-from jaxpriv.runs.places import write_whole
+from jaxpriv.runs.outputs import Output, check_out_folder
 
 FORMAT = 1
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -33,12 +31,9 @@ def export(run: str | Path, out: str | Path) -> None:
         for name, part in (("client", _client(model)), ("server", _server(model)))
         for file, content in part.items()
     }
-    for path, content in files.items():
-        if path.exists() and path.read_bytes() != content:
-            raise JaxprivError(f"{path} is of another export. Remove it, or choose another --out.")
-    for path, content in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content)
+    Output("this very export", tuple(files), lambda path: path.read_bytes() == files[path]).write(
+        *files.values()
+    )
 
 
 def _client(model: Model) -> dict[str, bytes]:

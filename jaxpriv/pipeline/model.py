@@ -64,6 +64,7 @@ class Model:
         coder: A certified run's code.
         key: The secret behind that code's draws.
         decision: A run that did not pass makes no templates.
+        feature_titles: Of the columns that a run on features was trained on, if they had any.
     """
 
     config: Config
@@ -73,6 +74,7 @@ class Model:
     coder: Coder | None = None
     key: bytes = field(default=b"", repr=False)
     decision: Decision = Decision(None)  # noqa: RUF009
+    feature_titles: list[str] | None = None
 
     @classmethod
     def of(cls, run: Run, weights: dict[str, Any]) -> "Model":
@@ -81,14 +83,15 @@ class Model:
             preparation = data["preparation"] and Preparation(**data["preparation"])
             config = Config.from_dict(run.record["config"])
             parts = config, dict(data["targets"]), preparation, weights
+            titles = data.get("feature_titles")
             if config.defence.kind != "certified":
-                return cls(*parts, decision=stored_decision(run))
+                return cls(*parts, decision=stored_decision(run), feature_titles=titles)
             code, certificate = _read(run, CODE), _read(run, CERTIFICATE)
             decision = stored_decision(run)
             if json.loads(certificate).get("weights") not in (None, digest_of(weights, code)):
                 decision = Decision(False, [OF_OTHER_WEIGHTS, "Run its train command again."])
             coder = Coder.from_bytes(code, weights["defence"]["classifier"])
-            return cls(*parts, coder, _read_key(run), decision)
+            return cls(*parts, coder, _read_key(run), decision, titles)
         except JaxprivError:
             raise
         except Exception as error:  # Damaged files come as many kinds of error.

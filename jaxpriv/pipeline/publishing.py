@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from jaxpriv.audit import Audit, write_report
+from jaxpriv.audit import Audit
+from jaxpriv.audit.files import report_files
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import log
 from jaxpriv.pipeline import certified
 from jaxpriv.pipeline.claiming import is_as_saved
 from jaxpriv.pipeline.decisions import stored_decision
-from jaxpriv.progress import log
 from jaxpriv.release import outlook
 from jaxpriv.runs.folder import AUDIT, REPORT, Run, open_run
-from jaxpriv.runs.places import reaching, remove, staged
+from jaxpriv.runs.places import reaching, remove
 from jaxpriv.stats.limits import Limits
 from jaxpriv.training import hosts
 
@@ -47,6 +48,6 @@ def publish(run: Run, result: Audit, facts: dict[str, Any], report_images: bool)
     """The decision comes last, so that a run passes only once all else is stored."""
     if result.code is not None:
         certified.write_certificate(run, result.code)
-    with staged(run.folder) as folder:
-        write_report(result, folder, facts=facts, show_images=report_images)
+    for name, content in report_files(result, facts, report_images).items():
+        run.write_file(name, content)
     run.write_record(result.decision._asdict())

@@ -1,35 +1,38 @@
 """Files in, files out: the client's ``encode`` and the server's ``classify``."""
 
-import contextlib
-import csv
 import functools
 import itertools
 import secrets
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxpriv.data.features import FEATURE_SUFFIXES, read_features
-from jaxpriv.data.images import list_images, read_batches
+from jaxpriv.data.decoding import read_batches
+from jaxpriv.data.features import (
+    FEATURE_SUFFIXES,
+    in_trained_order,
+    read_feature_file,
+    read_features,
+)
+from jaxpriv.data.images import list_files
 from jaxpriv.data.numbers import is_number
+from jaxpriv.data.own_csv import is_formula, read_csv, write_csv
 from jaxpriv.data.templates import (
     Order,
     are_templates,
-    checksums,
     order_file,
     read_order,
-    save_templates,
+    write_order,
+    write_templates,
 )
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.batching import BATCH_SIZE
 from jaxpriv.pipeline.model import Model, load_model
 from jaxpriv.progress import Progress
-from jaxpriv.runs.folder import check_out_folder
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from jaxpriv.runs.outputs import Output, check_out_folder
 
 
 class Encoded(NamedTuple):
@@ -72,34 +75,31 @@ def encode(
     out = _output(out, ".npy", paths)
     model = load_model(run)
     model.require_passed()
-    _refuse_other_file(out, "templates", are_templates)
+    record = order_file(out)  # An earlier one is kept, whatever it holds.
+    output = Output(
+        "earlier templates",
+        (out, record),
+        lambda path: path == record or are_templates(path, model.template_size),
+    )
     are_features = len(paths) == 1 and paths[0].suffix.lower() in FEATURE_SUFFIXES
     if are_features != (model.preparation is None):
         kind = "images" if are_features else "features, so it takes one feature file"
         raise JaxprivError(f"{run} cannot encode {paths[0]}: it was trained on {kind}.")
     if are_features:
-        features, skipped = read_features(paths[0]), 0
-        templates = model.templates(features)
-        order = read_order(paths[0], features) or Order(None, np.arange(len(features)))
+        templates, order, skipped = *_encode_features(model, paths[0]), 0
     else:
         templates, order, skipped = _encode_images(model, paths, skip_bad, progress)
     if not keep_order:
         # From the operating system, since the seed is no secret.
         places = np.argsort(np.frombuffer(secrets.token_bytes(8 * len(templates)), np.uint64))
         templates, order = templates[places], order.take(places)
-
-    if order.files is None:
-        behind = ["row", *map(str, np.asarray(order.rows))]
-    else:  # "./" names the same file, and keeps a spreadsheet from running the name.
-        behind = ["file", *("./" * n.startswith(_FORMULA_STARTS) + n for n in order.files)]
-    record = order_file(out)
-    with _replacing(out) as draft, _replacing(record) as record_draft:
-        save_templates(draft, templates, shuffled=not keep_order)
-        _write_csv(record_draft, zip(behind, ["checksum", *checksums(templates)], strict=True))
-        record_draft.chmod(0o600)
-        if record.exists():  # It may be the only key to templates that were sent already.
-            numbered = (out.with_suffix(f".rows.{i}.csv") for i in itertools.count(1))
-            record.rename(next(path for path in numbered if not path.exists()))
+    if record.exists():  # It may be the only key to templates that were sent already.
+        numbered = (out.with_suffix(f".rows.{i}.csv") for i in itertools.count(1))
+        shutil.copy2(record, next(path for path in numbered if not path.exists()))
+    output.write(
+        lambda file: write_templates(file, templates, shuffled=not keep_order),
+        lambda file: write_order(file, order, templates),
+    )
     return Encoded(templates, order.files, skipped, order.rows)
 
 
@@ -107,19 +107,28 @@ def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[st
     """Writes a CSV with a row per template and a column per target, and returns the columns."""
     out = _output(out, ".csv", [Path(templates), order_file(Path(templates))])
     model = load_model(run)
-    _refuse_other_file(out, "predictions", functools.partial(_are_predictions, model))
+    output = Output("earlier predictions", (out,), functools.partial(_are_predictions, model))
     predictions = model.predict(read_features(templates))
-    columns = ([name, *values] for name, values in predictions.items())
-    with _replacing(out) as draft:
-        _write_csv(draft, zip(*(map(_as_text, column) for column in columns), strict=True))
+    columns = {_as_text(name): list(map(_as_text, labels)) for name, labels in predictions.items()}
+    output.write(lambda file: write_csv(file, columns))
     return predictions
+
+
+def _encode_features(model: Model, path: Path) -> tuple[np.ndarray, Order]:
+    trained = model.feature_titles
+    found = read_feature_file(path, lambda title: bool(trained and title not in trained))
+    templates = model.templates(in_trained_order(path, found, trained))
+    return templates, read_order(path, found.values) or Order(
+        found.names, np.arange(len(templates))
+    )
 
 
 def _encode_images(
     model: Model, paths: list[Path], skip_bad: bool, progress: Progress | None
 ) -> tuple[np.ndarray, Order, int]:
     assert model.preparation is not None
-    images = list_images(paths)
+    listed = list_files(paths)
+    images = listed.without_other_files()
     batches = read_batches(images, model.preparation, BATCH_SIZE, skip_bad=skip_bad)
     files: list[str] = []
 
@@ -131,7 +140,7 @@ def _encode_images(
                 progress("Encoding", len(files), len(images))
 
     templates = model.templates_of_images(pixels())
-    return templates, Order(files, None), len(images) - len(files)
+    return templates, Order({"file": files}, None), len(listed) - len(files)
 
 
 def _output(out: str | Path, suffix: str, inputs: Sequence[Path]) -> Path:
@@ -144,43 +153,15 @@ def _output(out: str | Path, suffix: str, inputs: Sequence[Path]) -> Path:
     return out
 
 
-def _refuse_other_file(out: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
-    if out.exists() and out.stat().st_size and not is_ours(out):
-        raise JaxprivError(
-            f"--out would overwrite {out}, which does not hold earlier {kind}. "
-            "Remove it, or choose another name."
-        )
-
-
 def _are_predictions(model: Model, path: Path) -> bool:
     """Whether it has this run's targets and nothing else, each with its own classes."""
-    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        rows = csv.reader(file)
-        allowed = [set(map(_as_text, classes)) for classes in model.targets.values()]
-        with contextlib.suppress(csv.Error):
-            return next(rows) == list(map(_as_text, model.targets)) and all(
-                len(row) == len(allowed) and all(map(set.__contains__, allowed, row))
-                for row in rows
-            )
-    return False
+    header, *rows = read_csv(path)
+    allowed = [set(map(_as_text, classes)) for classes in model.targets.values()]
+    return header == list(map(_as_text, model.targets)) and all(
+        len(row) == len(allowed) and all(map(set.__contains__, allowed, row)) for row in rows
+    )
 
 
 def _as_text(label: str) -> str:
     """The label, behind an apostrophe if a spreadsheet would run it. Lone signs are harmless."""
-    is_formula = label.startswith(_FORMULA_STARTS) and len(label) > 1 and not is_number(label)
-    return f"'{label}" if is_formula else label
-
-
-def _write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
-    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of ``path`` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        draft.replace(path)
+    return f"'{label}" if is_formula(label) and len(label) > 1 and not is_number(label) else label

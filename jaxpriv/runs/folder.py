@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxpriv.errors import JaxprivError
 from jaxpriv.runs import locks
+from jaxpriv.runs.outputs import check_out_folder
 from jaxpriv.runs.places import in_bucket, locate, reaching, remove, write_whole
 
 FORMAT = 1
@@ -16,7 +17,7 @@ METRICS, TENSORBOARD, PROFILE = "metrics.jsonl", "tensorboard", "profile"
 CODE, CERTIFICATE, KEY = "code.npz", "certificate.json", "secret.key"
 AUDIT, REPORT = "audit.json", "report.html"
 DECISION = "decision"  # The record's entry on whether the run passed: None until its audit ends.
-_RECORD, _CHECKPOINTS = "run.json", "checkpoints"
+RECORD, _CHECKPOINTS = "run.json", "checkpoints"
 _OF_TRAINING = (_CHECKPOINTS, PROFILE, TENSORBOARD, METRICS)
 _RESULTS = (CODE, CERTIFICATE, KEY, AUDIT, REPORT)
 
@@ -55,7 +56,7 @@ class Run:
 
     def write_record(self, decision: Record | None = None) -> None:
         record = {**self.record, DECISION: decision}
-        self.write_file(_RECORD, (json.dumps(record, indent=2) + "\n").encode())
+        self.write_file(RECORD, (json.dumps(record, indent=2) + "\n").encode())
 
     def read_file(self, name: str) -> bytes | None:
         """A small file's content, or None if there is no such file."""
@@ -67,15 +68,15 @@ class Run:
 def open_run(folder: str | Path) -> Run:
     """An existing run, for reading."""
     folder = locate(folder)
-    if (text := Run(folder, {}).read_file(_RECORD)) is None:
-        state = f"has no {_RECORD}, so it is not a run folder" if folder.exists() else "is missing"
+    if (text := Run(folder, {}).read_file(RECORD)) is None:
+        state = f"has no {RECORD}, so it is not a run folder" if folder.exists() else "is missing"
         raise JaxprivError(f"{folder} {state}.")
     try:
         record = json.loads(text)
         version = record["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise JaxprivError(
-            f"{folder / _RECORD} is damaged or was not written by jaxpriv: {error}"
+            f"{folder / RECORD} is damaged or was not written by jaxpriv: {error}"
         ) from error
     if version != FORMAT:
         raise JaxprivError(
@@ -87,18 +88,10 @@ def open_run(folder: str | Path) -> Run:
 def saved_record(folder: Path) -> Record | None:
     """The record of the run in a folder, if it has got as far as a checkpoint."""
     run = Run(folder, {})
-    if run.read_file(_RECORD) is None:
+    if run.read_file(RECORD) is None:
         return None
     record = open_run(folder).record
     return record if run.has_checkpoint() else None
-
-
-def check_out_folder(folder: Path) -> None:
-    """Refuses, before any work, a place where no local folder can or should be made."""
-    if in_bucket(locate(folder)):
-        raise JaxprivError("--out must be a local folder, not a URL. Copy the folder afterwards.")
-    if any(place.is_file() for place in (folder, *folder.parents)):
-        raise JaxprivError(f"--out must be a folder, but a file is in the way of {folder}.")
 
 
 @contextlib.contextmanager
@@ -139,7 +132,7 @@ def differences(was: Any, now: Any, name: str = "") -> Iterator[str]:
 
 
 def _refuse_other_work(run: Run, binding: Callable[[Record], Record]) -> None:
-    if run.read_file(_RECORD) is None:
+    if run.read_file(RECORD) is None:
         with reaching(run.folder):
             taken = [name for name in _OF_TRAINING + _RESULTS if (run.folder / name).exists()]
         if taken:
@@ -164,7 +157,7 @@ def _remove_unsaved(run: Run, is_new: bool) -> None:
             remove(run.folder / name)
         if any((run.folder / name).exists() for name in _RESULTS):
             return
-        remove(run.folder / _RECORD)
+        remove(run.folder / RECORD)
         if is_new:
             remove(run.folder / locks.NAME)
             run.folder.rmdir()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from jaxpriv.errors import JaxprivError
+from jaxpriv.runs.outputs import replace_files
 
 
 def locate(place: str | Path) -> Path:
@@ -62,15 +63,8 @@ def write_whole(path: Path, content: bytes, *, secret: bool = False) -> None:
     if in_bucket(path):
         with reaching(path):
             path.write_bytes(content)
-        return
-    draft = path.with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)
-    draft.touch(0o600 if secret else 0o666)
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    else:
+        replace_files({path: content}, secret=secret)
 
 
 def remove(path: Path) -> None:

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv.data.columns import Column
-from jaxpriv.data.dataset import load_dataset, open_source
-from jaxpriv.data.splits import TEST, stated_split
-from jaxpriv.data.tables import fold
+from jaxpriv.data.dataset import decode_source, open_source
+from jaxpriv.data.labels import select_labels
+from jaxpriv.data.preparation import Preparation
+from jaxpriv.data.splits import TEST, split_rows, stated_split
+from jaxpriv.data.titles import fold
 from jaxpriv.errors import JaxprivError
 from jaxpriv.progress import Progress
 from jaxpriv.svm.image_features import SIDE
@@ -32,7 +34,6 @@ class Task:
     Attributes:
         benchmark: The name of a well-known public dataset, or None for the user's own data.
         white: The value of a white pixel, on the scale on which per-pixel noise is 1 / ε.
-        notes: For the user's eyes only: they hold counts and file names.
     """
 
     train_images: np.ndarray
@@ -42,7 +43,6 @@ class Task:
     classes: tuple[str, ...]
     benchmark: str | None
     white: int
-    notes: tuple[str, ...]
 
 
 def load_task(
@@ -71,28 +71,30 @@ def load_task(
     if not could_be_benchmark:  # Before the wait for decoding.
         _check_declarations(classes, public_test, has_test)
     size = min(side or SIDE for side in (*source.shape[:2], SIDE))
-    dataset = load_dataset(
-        data, labels=labels, columns=[target], size=size, skip_bad=skip_bad, progress=progress
-    )
-    checksum = zlib.crc32(dataset.images.sum(axis=0, dtype="<i8").data)
-    benchmark, white = _BENCHMARKS.get(checksum, (None, 1))
+    chosen = select_labels(source.table, [target], None)
+    preparation = Preparation.suited_to(source.shape, size)
+    decoded = decode_source(source, chosen.rows, preparation, skip_bad, progress)
+    chosen, images = chosen.take(decoded.rows), decoded.pixels
+    benchmark, white = _BENCHMARKS.get(zlib.crc32(images.sum(axis=0, dtype="<i8").data), (None, 1))
     if benchmark is None:
         _check_declarations(classes, public_test, has_test)
-    column = dataset.columns[target]
+    column = chosen.columns[target]
     classes = tuple(classes or column.classes)
-    codes = _places(column, classes, dataset.names)
+    codes = _places(column, classes, decoded.names)
     # A drawn split depends on every row, so on private data only a stated one counts.
-    held_out = (dataset.split == TEST) & (has_test or benchmark is not None)
+    split = split_rows(chosen, 0) if benchmark and not has_test else stated_split(chosen.table)
+    held_out = np.zeros(len(codes), bool) if split is None else split == TEST
+    if held_out.all():
+        raise JaxprivError(f"{source.table.source} marks no usable row as train.")
     scored = held_out & (public_test or benchmark is not None)
     return Task(
-        train_images=dataset.images[~held_out],
+        train_images=images[~held_out],
         train_labels=codes[~held_out],
-        test_images=dataset.images[scored],
+        test_images=images[scored],
         test_labels=codes[scored],
         classes=classes,
         benchmark=benchmark,
         white=white,
-        notes=tuple(note for note in dataset.notes if not note.startswith("Drew")),
     )
 
 
@@ -110,11 +112,15 @@ def _check_declarations(classes: Sequence[str] | None, public_test: bool, has_te
 
 
 def _places(column: Column, classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """Each row's place among the declared classes, whatever the case or the leading zeros."""
-    places = {_plain(name): place for place, name in enumerate(classes)}
-    if len(places) < max(len(classes), 2):
+    """Each row's place among the declared classes. Case and zeros count only if they must."""
+    if len(set(classes)) < max(len(classes), 2):
         raise JaxprivError(f"--classes must list two or more different labels; got {classes}.")
-    codes = np.array([places.get(_plain(name), -1) for name in column.classes])[column.codes]
+
+    def place(label: str) -> int:
+        alike = [index for index, name in enumerate(classes) if _plain(name) == _plain(label)]
+        return classes.index(label) if label in classes else alike[0] if len(alike) == 1 else -1
+
+    codes = np.array(list(map(place, column.classes)))[column.codes]
     if (codes < 0).any():
         row = int(np.argmax(codes < 0))
         raise JaxprivError(

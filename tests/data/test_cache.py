@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from jaxpriv.data import images
+from jaxpriv.data import decoding
 from jaxpriv.data.cache import cache_folder, decode_cached
-from jaxpriv.data.images import list_images
+from jaxpriv.data.images import list_files
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.errors import JaxprivError
 
@@ -19,14 +19,16 @@ def folder(write, picture, tmp_path):
 @pytest.fixture
 def decodes(monkeypatch):
     """Everything that gets decoded, in blocks of two."""
-    seen, prepare = [], images.prepare_images
-    monkeypatch.setattr(images, "_BLOCK_BYTES", 2 * 12)
-    monkeypatch.setattr(images, "prepare_images", lambda x, how: seen.extend(x) or prepare(x, how))
+    seen, prepare = [], decoding.prepare_images
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 2 * 12)
+    monkeypatch.setattr(
+        decoding, "prepare_images", lambda x, how: seen.extend(x) or prepare(x, how)
+    )
     return seen
 
 
 def greys(folder, **options):
-    return decode_cached(list_images(folder), Preparation(2), **options).pixels[:, 0, 0, 0]
+    return decode_cached(list_files(folder), Preparation(2), **options).pixels[:, 0, 0, 0]
 
 
 def test_a_second_pass_decodes_nothing(folder, decodes):

@@ -8,7 +8,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 from jaxpriv.data.dataset import load_dataset
-from jaxpriv.data.images import list_images, read_batches
+from jaxpriv.data.decoding import read_batches
+from jaxpriv.data.images import list_files
 from jaxpriv.data.prepare import prepare
 from jaxpriv.errors import JaxprivError
 
@@ -106,13 +107,20 @@ def test_every_route_to_celeba_gives_the_same_rows(celeba, tmp_path, route):
     for name in COLUMNS:
         np.testing.assert_array_equal(data.columns[name].codes, expected.columns[name].codes)
     assert data.fingerprint == expected.fingerprint
+    assert data.are_faces == (route is not with_csv)  # B13. Nothing tells that one from any photos.
+
+
+def test_b13_kaggles_copy_without_identities_stays_celeba_when_prepared(celeba, tmp_path):
+    (celeba / "identity_CelebA.txt").unlink()
+    prepare(celeba, tmp_path / "prepared")
+    assert load_dataset(tmp_path / "prepared", columns=COLUMNS).are_faces
 
 
 def test_encoding_sees_the_pixels_that_training_saw(celeba, tmp_path):
     data = load_dataset(celeba, columns=COLUMNS)
     files = sorted(unpacked(celeba, tmp_path / "other").iterdir())[-2:]
     for listed, expected in (files, data.images[data.split == 2]), (celeba, data.images):
-        ((_, pixels),) = read_batches(list_images(listed), data.preparation, 99)
+        ((_, pixels),) = read_batches(list_files(listed), data.preparation, 99)
         np.testing.assert_array_equal(pixels, expected)
 
 
@@ -146,8 +154,9 @@ def test_bad_files_are_all_listed_or_skipped_with_their_labels(write, picture, t
     data = load_dataset(tmp_path / "photos", **options, skip_bad=True)
     assert data.images[:, 0, 0, 0].tolist() == data.columns["y"].codes.tolist() == [0, 1, 2]
     assert data.columns["y"].classes == ("a", "b", "c")
-    assert "1 images that have no row" in data.notes[0]
-    assert "Skipped 3 of 6" in data.notes[1]
+    assert "the table's column 'file'" in data.notes[0]
+    assert "1 images that have no row" in data.notes[1]
+    assert "Skipped 3 of 6" in data.notes[2]
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -36,6 +36,10 @@ FILES = ["a.jpg", "b.jpg", "c.jpg"]
         ("csv", lambda path: FRAME.add_prefix("V").to_csv(path, index_label=False)),
         ("csv", lambda path: path.write_text("Run 7\n\n" + FRAME.add_prefix("f").to_csv())),
         ("xlsx", FRAME.to_excel),
+        ("csv", lambda path: FRAME.to_csv(path, index_label="sample_id")),  # B8
+        ("csv", lambda path: FRAME.set_axis([1, 2, 3], axis=1).to_csv(path, index_label="ID")),
+        ("csv", lambda path: FRAME.set_axis(list("xyz")).to_csv(path, index_label="who")),
+        ("parquet", FRAME.rename(columns=str).assign(SampleID=[7, 5, 6]).to_parquet),
     ],
 )
 def test_every_format_gives_the_same_array(tmp_path, suffix, save):
@@ -45,6 +49,25 @@ def test_every_format_gives_the_same_array(tmp_path, suffix, save):
 
 def test_a_first_row_of_zero_and_one_is_not_a_header(write):
     assert read_features(write("bits.csv", "0,1\n1,1\n")).tolist() == [[0, 1], [1, 1]]
+
+
+def test_b8_whole_numbers_are_features_unless_they_name_the_rows(tmp_path, caplog):
+    caplog.set_level("INFO", "jaxpriv")
+    rows = np.arange(30)
+    frame = pd.DataFrame({"a": rows / 2, "shop_id": rows % 3, "n": rows, "sample_id": rows})
+    frame.to_csv(tmp_path / "x.csv", index=False)
+    np.testing.assert_array_equal(read_features(tmp_path / "x.csv"), frame.iloc[:, :3])
+    assert "running numbers in 'n' were read as a feature" in caplog.text
+    assert "'sample_id' of the feature file names the rows" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(2, 2**18 + 1), (2**22, 513)])
+def test_b16_features_past_the_limits_are_refused_unread(tmp_path, shape):
+    with (tmp_path / "x.npy").open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(JaxprivError, match="The limit for features is 262,144 columns"):
+        read_features(tmp_path / "x.npy")
 
 
 def test_float64_keeps_what_float32_would_round_away(tmp_path):
@@ -61,6 +84,8 @@ def test_float64_keeps_what_float32_would_round_away(tmp_path):
         ("x.csv", "a,b\n1,2\n3\n", "line 3 has 1 values, not 2"),
         ("x.csv", "a,b,c\n1,2,cat\n", "line 2, column 3 is 'cat'"),
         ("x.csv", "a;b\n1,234;5\n", "line 2.*thousands or decimals"),
+        ("x.csv", "1,2,3,4\n0.5,1,2,3\n", "1, 2, 3, 4, which could be a header or a row"),  # B8
+        ("x.csv", "1,,\n4,5,6\n", "line 1, column 2 is ''"),
         ("x.csv", "a,b\n", "no rows of numbers"),
         ("x.pt", "", "never opened"),
         ("x.npy", "", "cannot be read"),

@@ -1,7 +1,5 @@
 """Files and objects as people really have them."""
 
-import json
-
 import ml_dtypes
 import numpy as np
 import pandas as pd
@@ -10,41 +8,25 @@ import safetensors.numpy
 
 from jaxpriv.audit import audit
 from jaxpriv.data.features import read_features
-from jaxpriv.data.labels import read_labels
 from jaxpriv.errors import JaxprivError
 from jaxpriv.models.weights import load_weights
 from jaxpriv.release.transformer import CertifiedTemplates
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n\r\n"])
-def test_json_lines_are_a_table(write, end):
-    records = [
-        {"tall": True, "file_name": "a.jpg", "city": "Zürich"},
-        {"file_name": "b.jpg", "city": "Bern", "tall": False},
-        {"file_name": "c.jpg", "tall": None},
-    ]
-    table = write("metadata.jsonl", end.join(map(json.dumps, records)))
-    labels = read_labels(table, ["tall", "city"], names=["c.jpg", "b.jpg", "a.jpg"])
-    found = [column.values().tolist() for column in labels.columns.values()]
-    assert (labels.rows.tolist(), found) == ([1, 2], [["false", "true"], ["Bern", "Zürich"]])
-    with pytest.raises(JaxprivError, match="line 2 is not a JSON object"):
-        read_labels(write("metadata.jsonl", '{"tall": 1}\n[1]'), ["tall"])
-
-
-def test_bfloat16_arrays_are_read(tmp_path):
+def test_b15_bfloat16_arrays_are_read(tmp_path):
     values = np.array([[1.5, -2], [1e30, 0]], ml_dtypes.bfloat16)
     np.save(tmp_path / "x.npy", values)
     np.testing.assert_array_equal(read_features(tmp_path / "x.npy"), values.astype(np.float32))
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
-def test_a_wrappers_prefix_comes_off_the_weights(tmp_path, prefix):
+def test_b15_a_wrappers_prefix_comes_off_the_weights(tmp_path, prefix):
     safetensors.numpy.save_file({f"{prefix}fc.bias": np.ones(2)}, tmp_path / "w.safetensors")
     assert list(load_weights(tmp_path / "w.safetensors")) == ["fc.bias"]
 
 
 @pytest.mark.parametrize("first", [0, 1000])
-def test_pandas_objects_in_two_orders_are_refused(first):
+def test_b3_pandas_objects_in_two_orders_are_refused(first):
     frame = pd.DataFrame({"s": np.arange(200) % 2, "y": np.arange(200) // 100})
     frame.index += first
     shuffled = frame.s.sample(frac=1, random_state=0)

@@ -4,11 +4,21 @@ import pandas as pd
 import pytest
 
 from jaxpriv.data import columns, rows
-from jaxpriv.data.labels import read_labels
+from jaxpriv.data.joining import join_rows
+from jaxpriv.data.labels import select_labels
+from jaxpriv.data.tables import read_table
 from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import collect_notes
 
 CLEAN = "file,Male,City\na.jpg,-1,Zürich\nb.jpg,1,Bern\nc.jpg,1,Zürich\n"
 NAMES = ["c.jpg", "a.jpg", "b.jpg"]
+
+
+def read_labels(path, wanted, *, group=None, rows=None, names=None):
+    table = read_table(path, wanted)
+    count = len(names) if names else rows or len(table)
+    joined = join_rows(table, count, {"file": names} if names else {}, wanted)
+    return select_labels(table.take(joined.rows), wanted, group)
 
 
 def assert_clean(path):
@@ -121,10 +131,10 @@ def test_a_row_count_that_differs_names_both(write):
 @pytest.mark.parametrize(
     ("content", "names", "message"),
     [
-        (CLEAN, ["a.jpg", "z.jpg"], "no row for 1 of 2 files, such as 'z.jpg'"),
+        (CLEAN, ["a.jpg", "z.jpg"], "no row for 1 of 2 names, such as 'z.jpg'"),
         (CLEAN, ["x/a.jpg", "y/a.jpg"], "line 2 could be 'x/a.jpg' or 'y/a.jpg'"),
         (CLEAN + "a.jpg,1,Bern\n", NAMES, "line 5 and line 2 both describe 'a.jpg'"),
-        ("file,Male\nx/a.jpg,0\ny/a.jpg,1\n", ["a.jpg"], "could be 'x/a.jpg' or 'y/a.jpg'"),
+        ("file,Male\nx/a.jpg,0\ny/a.jpg,1\n", ["a.jpg"], "line 3 and line 2 both describe"),
     ],
 )
 def test_a_doubtful_join_is_refused(write, content, names, message):
@@ -133,19 +143,36 @@ def test_a_doubtful_join_is_refused(write, content, names, message):
 
 
 def test_rows_with_an_empty_label_or_person_are_counted_and_left_out(write):
-    table = "y,who,other\n1,7,\n,8,x\nNA,8,x\n0,007,x\n1,,x\n0,9.0,x\n"
-    labels = read_labels(write("labels.csv", table), ["y"], group="who")
+    table = "y,who,other\n1,7,\n,8,x\nNA,8,x\n0,7,x\n1,,x\n0,9.0,x\n"
+    with collect_notes() as notes:
+        labels = read_labels(write("labels.csv", table), ["y"], group="who")
     assert labels.rows.tolist() == [0, 3, 5]
     assert labels.columns["y"].codes.tolist() == [1, 0, 0]
     assert labels.groups[0] == labels.groups[1] != labels.groups[2]
-    assert "2 of 6 rows that have no value for 'y'" in labels.notes[0]
-    assert "1 of 6 rows that have no value for 'who'" in labels.notes[1]
+    assert "2 of 6 rows that have no value for 'y', or have 'NA' there" in notes[-2]
+    assert "1 of 6 rows that have no value for 'who'" in notes[-1]
+
+
+def test_b7_merged_labels_are_said_and_people_are_never_merged(write):
+    table = "y,who\nYes,7\nyes,007\nYes,AA\nno,aa\nno,1.1\nno,1.10\n"
+    with collect_notes() as notes:
+        labels = read_labels(write("labels.csv", table), ["y"], group="who")
+    assert labels.columns["y"].values().tolist() == ["Yes"] * 3 + ["no"] * 3
+    assert len(set(labels.groups)) == 6
+    assert "1 classes of 'y': 'Yes' and 'yes'" in notes[1]
+    assert "2 ids in 'who' differ from another only" in notes[2]
 
 
 @pytest.mark.parametrize(
     ("cells", "classes"),
     [
         (["10", "2", "+2.0"], ("2", "10")),
+        (["1.0", "0.0", "1"], ("0.0", "1.0")),
+        (["01234", "1234", "99999"], ("01234", "1234", "99999")),  # B7
+        (["1.1", "1.10", "1.1", "1.10"], ("1.1", "1.10")),
+        (["AA", "Aa", "aa", "BB"], ("AA", "Aa", "aa", "BB")),
+        (["NA", "EMEA", "EU"], ("EMEA", "EU", "NA")),
+        (["NA", "M", "F"], ("F", "M")),
         (["NA", "EU"], ("EU", "NA")),
         (["None", "reading", "NA"], ("None", "reading")),
         (["light  brown", "Light brown", "Light brown", "red"], ("Light brown", "red")),

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxpriv.data.labels import read_labels
+from jaxpriv.data.labels import select_labels
 from jaxpriv.data.splits import split_rows
+from jaxpriv.data.tables import read_table
 from jaxpriv.errors import JaxprivError
 
 
@@ -11,7 +12,7 @@ def split_of(write):
     def split_of(people, stated=None, seed=0):
         cells = zip(people, stated or people, strict=True)
         table = f"who,{'Split' if stated else 'other'}\n" + "".join(f"{a},{b}\n" for a, b in cells)
-        return split_rows(read_labels(write("labels.csv", table), [], group="who"), seed)[0]
+        return split_rows(select_labels(read_table(write("labels.csv", table)), [], "who"), seed)
 
     return split_of
 
@@ -39,7 +40,7 @@ def test_one_held_out_part_is_the_test_and_validation_comes_from_train(split_of,
 @pytest.mark.parametrize(
     ("people", "stated", "message"),
     [
-        ([1, 2, "01"], ["train", "val", "test"], r"line 2 \(train\) and line 4 \(test\)"),
+        ([1, 2, 1], ["train", "val", "test"], r"line 2 \(train\) and line 4 \(test\)"),
         ([1, 2, 3], ["train", "", "test"], "line 3: 'split' is ''"),
         ([1, 2, 3], ["0", "1", "1"], "Write train, validation or test"),
         ([1, 2], ["test", "val"], "no usable row as train"),

@@ -1,0 +1,122 @@
+"""Decodes images on every core."""
+
+import collections
+import functools
+import operator
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import joblib
+import numpy as np
+from joblib.externals import loky
+
+from jaxpriv.data.images import ImageSet
+from jaxpriv.data.preparation import Preparation, Stored, prepare_images
+from jaxpriv.errors import JaxprivError
+from jaxpriv.notes import note
+
+# Some rows, the pixels of the good ones, and why each of the others is bad.
+Block = tuple[range, np.ndarray, dict[int, str]]
+
+_BLOCK_BYTES, _CHUNK_BYTES = 2**24, 2**22
+_CHUNKS_AHEAD = 4  # For each worker.
+# Threads take turns at the Python around each decoder call, which holds back more than a few cores.
+# Processes do not, but starting them pays only for many images.
+_THREADS_UP_TO = 4
+_PROCESSES_FROM = 10_000
+_NAMED_FILES = 20
+
+
+def _prepare_chunk(stored: dict[int, Stored | str], preparation: Preparation) -> Block:
+    fetched = {row: item for row, item in stored.items() if not isinstance(item, str)}
+    prepared = prepare_images(list(fetched.values()), preparation)
+    results = stored | dict(zip(fetched, prepared, strict=True))
+    good = [result for result in results.values() if not isinstance(result, str)]
+    return (
+        range(min(stored), max(stored) + 1),
+        np.array(good, np.uint8).reshape(-1, *preparation.shape),
+        {row: why for row, why in results.items() if isinstance(why, str)},
+    )
+
+
+def _decode_chunks(images: ImageSet, preparation: Preparation, start: int) -> Iterator[Block]:
+    """Small blocks in order. The workers stay a few ahead of the reader."""
+
+    def fetch(row: int) -> Stored | str:
+        try:
+            return "missing" if images.keys[row] is None else images.fetch(images.keys[row])
+        except Exception as error:  # Archives and records raise many kinds of error on damage.
+            return str(error)
+
+    workers = min(joblib.cpu_count(), 32)
+    ahead = _CHUNKS_AHEAD * workers
+    most = int(np.clip(min(_block_rows(preparation), len(images)) // ahead, 1, 64))
+    many = workers > _THREADS_UP_TO and len(images) - start >= _PROCESSES_FROM
+    with (loky.ProcessPoolExecutor if many else ThreadPoolExecutor)(workers) as pool:
+        running: collections.deque[Future[Block]] = collections.deque()
+        chunk, size = {}, 0
+        for row in range(start, len(images)):
+            chunk[row] = item = fetch(row)
+            size += len(item) if isinstance(item, bytes) else 0
+            if len(chunk) == most or size > _CHUNK_BYTES or row == len(images) - 1:
+                running.append(pool.submit(_prepare_chunk, chunk, preparation))
+                chunk, size = {}, 0
+            if len(running) > ahead:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+def _block_rows(preparation: Preparation) -> int:
+    return int(np.clip(_BLOCK_BYTES // np.prod(preparation.shape), 1, 4096))
+
+
+def decode_blocks(images: ImageSet, preparation: Preparation, start: int = 0) -> Iterator[Block]:
+    """Decodes the images from ``start`` on, in blocks that are worth a write to the disk."""
+    chunks, most = [], _block_rows(preparation)
+    for chunk in _decode_chunks(images, preparation, start):
+        chunks.append(chunk)
+        if (stop := chunk[0].stop) - start >= most or stop == len(images):
+            _, pixels, bad = zip(*chunks, strict=True)
+            yield range(start, stop), np.concatenate(pixels), functools.reduce(operator.or_, bad)
+            chunks, start = [], stop
+
+
+def report_bad(images: ImageSet, bad: dict[int, str], skip_bad: bool) -> None:
+    """Stops with a list of the bad files or, if they may be skipped, counts them."""
+    if not bad:
+        return
+    count = f"{len(bad):,} of {len(images):,} images"
+    if skip_bad and len(bad) < len(images):
+        named = "; ".join(f"{images.names[row]!r}: {bad[row]}" for row in list(bad)[:_NAMED_FILES])
+        note(f"Skipped {count} that cannot be read.", example=f"In {images.origin}: {named}.")
+        return
+    listing = "".join(f"\n  {images.names[row]}: {why}" for row, why in bad.items())
+    advice = f"\nRepair these {len(bad):,}, or pass --skip-bad to go on without them."
+    raise JaxprivError(
+        f"{count} in {images.origin} cannot be read:{listing}{advice * (len(bad) < len(images))}"
+    )
+
+
+def read_batches(
+    images: ImageSet, preparation: Preparation, batch_size: int, *, skip_bad: bool = False
+) -> Iterator[tuple[list[str], np.ndarray]]:
+    """Yields names and their uint8 pixels, ``batch_size`` at a time but for the last.
+
+    Nothing is kept on disk. Unless bad files may be skipped, the first one ends the batches, and
+    the error lists them all.
+    """
+    names: list[str] = []
+    pixels = np.empty((0, *preparation.shape), np.uint8)
+    bad: dict[int, str] = {}
+    for rows, block, newly_bad in _decode_chunks(images, preparation, 0):
+        bad |= newly_bad
+        if bad and not skip_bad:
+            continue
+        names += [images.names[row] for row in rows if row not in bad]
+        pixels = np.concatenate([pixels, block])
+        while len(names) >= batch_size:
+            yield names[:batch_size], pixels[:batch_size]
+            names, pixels = names[batch_size:], pixels[batch_size:]
+    report_bad(images, bad, skip_bad)
+    if names:
+        yield names, pixels
