@@ -1,13 +1,18 @@
 """The two forms in which attackers see the features. Neither looks at a label."""
 
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 _CHUNK = 2048
+_BLOCK_VALUES = 2**23
 _TAIL = 0.002
 # Variances below this share of the largest are the rounding of float64, not directions of the data.
 _RANK_TOLERANCE = 4e-15
+
+Blocks = Callable[[], Iterator[np.ndarray]]
 
 
 class Views(NamedTuple):
@@ -27,26 +32,42 @@ def make_views(features: np.ndarray) -> Views:
     rare = low == high
     # Without clipping, one wild row would squash the rest of its column to nothing.
     clipped = np.clip(features, np.where(rare, -np.inf, low), np.where(rare, np.inf, high))
-    raw = _standardise(clipped).astype(np.float32)
-    return Views(raw, *_whiten(_standardise(features)))
+    raw = np.concatenate([block.astype(np.float32) for block in _standardiser(clipped)()])
+    del clipped
+    return Views(raw, *_whiten(_standardiser(features), *features.shape))
 
 
-def _standardise(features: np.ndarray) -> np.ndarray:
-    size = np.maximum(np.abs(features).max(axis=0).astype(np.float64), 1e-300)
-    columns = features / size  # Keeps the squares in range.
-    columns -= columns[0].copy()  # Makes a constant column exactly zero.
-    columns -= columns.mean(axis=0)
-    deviation = np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
-    columns /= np.where(deviation > 0, deviation, 1)
-    return columns
+def _standardiser(features: np.ndarray) -> Blocks:
+    """A few rows at a time, since all of them in float64 would take twice the features' memory."""
+    size = np.maximum(features.max(axis=0), -features.min(axis=0)).astype(np.float64).clip(1e-300)
+
+    def blocks(mean: np.ndarray | float, deviation: np.ndarray | float) -> Iterator[np.ndarray]:
+        rows = max(1, _BLOCK_VALUES // features.shape[1])
+        for start in range(0, len(features), rows):
+            block = features[start : start + rows] / size  # Keeps the squares in range.
+            block -= features[0] / size  # Makes a constant column exactly zero.
+            block -= mean
+            block /= deviation
+            yield block
+
+    mean = sum(block.sum(axis=0) for block in blocks(0, 1)) / len(features)
+    variance = sum(np.einsum("ij,ij->j", each, each) for each in blocks(mean, 1)) / len(features)
+    return functools.partial(blocks, mean, np.where(variance > 0, np.sqrt(variance), 1))
 
 
-def _whiten(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    n, d = columns.shape
-    variance, axes = np.linalg.eigh((columns.T @ columns if d <= n else columns @ columns.T) / n)
+def _whiten(blocks: Blocks, n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
+    if d <= n:
+        products = sum(block.T @ block for block in blocks())
+    else:
+        products = (columns := np.concatenate(list(blocks()))) @ columns.T
+        del columns
+    variance, axes = np.linalg.eigh(products / n)
     keep = np.flatnonzero(variance > _RANK_TOLERANCE * variance[-1])[::-1]
     if len(keep) == 0:
         return np.zeros((n, 1), np.float32), np.ones(1, np.float32)
-    spread = np.sqrt(variance[keep])
-    whitened = columns @ (axes[:, keep] / spread) if d <= n else axes[:, keep] * np.sqrt(n)
-    return np.ascontiguousarray(whitened, np.float32), spread.astype(np.float32)
+    spread, axes = np.sqrt(variance[keep]), axes[:, keep]
+    if d <= n:
+        whitened = np.concatenate([(b @ (axes / spread)).astype(np.float32) for b in blocks()])
+    else:
+        whitened = np.ascontiguousarray(axes * np.sqrt(n), np.float32)
+    return whitened, spread.astype(np.float32)

@@ -16,7 +16,7 @@ from jaxpriv.errors import JaxprivError
 from jaxpriv.notes import note
 
 # Any two lists of plain numbers overlap, so they rank behind every match of real names.
-_SAME_TITLE, _NUMBERS, _ROW_NUMBERS = (Difference.LEADING_ZEROS + step for step in range(3))
+_SAME_TITLE, _NUMBERS, _RUNNING_NUMBERS, _ROW_NUMBERS = range(len(Difference), len(Difference) + 4)
 _NEAR_TIE = 0.9
 _PLAIN_NUMBER = re.compile(r"(0|[1-9]\d*)(\.0)?")
 
@@ -56,7 +56,9 @@ class Match:
         is_same = self.title is not None and plain_title(self.title) == plain_title(
             sides[0][0] or ""
         )
-        return _SAME_TITLE if is_same else _NUMBERS
+        if is_same:
+            return _SAME_TITLE
+        return _RUNNING_NUMBERS if counts_up(self.index.names) else _NUMBERS
 
     @functools.cached_property
     def places(self) -> np.ndarray:

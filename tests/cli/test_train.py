@@ -65,6 +65,31 @@ def test_our_own_outputs_are_replaced(home, tmp_path):
         assert jaxpriv(home, f"classify run {tmp_path}/t.npy --out {tmp_path}/p.csv") == 0
 
 
+def test_b6_columns_go_by_title_and_rows_by_name(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    labels = pd.DataFrame(rng.integers(2, size=(300, 2)), columns=["zip", "secret"])
+    frame = pd.DataFrame({"a": labels.zip, "b": labels.secret}) + rng.normal(0, 0.05, (300, 2))
+    frame["who"] = labels["who"] = [f"=a;b\r{n}" for n in range(300)]  # B12
+    labels.zip = labels.zip.map({0: "01234", 1: "99999"})  # B7
+    frame.to_parquet(tmp_path / "x.parquet")
+    frame[["who", "b", "a"]].to_parquet(tmp_path / "turned.parquet")
+    frame[["who", "a"]].to_parquet(tmp_path / "less.parquet")
+    labels[::-1].to_parquet(tmp_path / "y.parquet", index=False)
+    roles = "--labels y.parquet --target zip --private secret"
+    run = "study[v1]/run"  # B11
+    assert jaxpriv(tmp_path, f"train --features x.parquet {roles} --defence none --out {run}") == 0
+    assert jaxpriv(tmp_path, f"encode {run} turned.parquet --out t.npy") == 0
+    assert "in the order that the run was trained on" in capsys.readouterr().err
+    assert jaxpriv(tmp_path, f"classify {run} t.npy --out p.csv") == 0
+    rows = pd.read_csv(tmp_path / "t.rows.csv").row
+    assert pd.read_csv(tmp_path / "p.csv", dtype=str).zip.tolist() == labels.zip[rows].tolist()
+    assert jaxpriv(tmp_path, f"audit t.npy {roles} --out audit") == 0
+    figures = json.loads((tmp_path / "audit/audit.json").read_text())
+    assert figures["private"]["secret"]["leak"] > 0.95
+    assert jaxpriv(tmp_path, f"encode {run} less.parquet --out t.npy") == 2
+    assert "lacks 1 of the run's columns, such as 'b'" in capsys.readouterr().err
+
+
 def test_a_finished_run_is_not_trained_again(home, capsys):
     before = contents(home / "run/checkpoints")
     assert jaxpriv(home, f"{SHORT} --out run") == 0
@@ -89,6 +114,7 @@ def test_a_finished_run_is_not_trained_again(home, capsys):
         ("encode run x.npy --out x.npy", "overwrite"),
         ("encode run x.npy --out narrow.npy", "does not hold earlier templates"),
         ("classify run x.npy --out y.csv", "does not hold earlier predictions"),
+        ("bench --json y.csv", "does not hold an earlier benchmark"),
         ("encode run narrow.npy --out t.npy", "(n, 3); got (400, 2)"),
         ("encode run . --out t.npy", "trained on features"),
         ("classify run x.npy --out p.csv", "(n, 32)"),
