@@ -34,19 +34,28 @@ start() {
   setsid nohup bash "$checkout/tpu_scripts/host.sh" job "$@" </dev/null >>"$home/log" 2>&1 &
 }
 
+oom_kills() { grep -s oom_kill /proc/vmstat || true; }
+
 job() {
-  local store=$1 status=0
+  local store=$1 status=0 kills
   shift
+  kills=$(oom_kills)
   cd "$home/data"
   run "$@" &
   echo $! >"$home/pid"
   wait $! || status=$?
   rm "$home/pid"
-  echo "$status" >"$home/status"
-  gcloud storage cp "$home/log" "$store/logs/$HOSTNAME.log" >/dev/null 2>&1 || true
-  if [[ -f bench.json ]]; then
-    gcloud storage cp bench.json "$store/logs/bench.json" >/dev/null 2>&1 && rm bench.json
+  # The kernel ends a job that runs out of memory with SIGKILL, and would end the next one too.
+  if ((status == 137)) && [[ $(oom_kills) != "$kills" ]]; then
+    echo "Error: The host ran out of memory." && status=4
   fi
+  echo "$status" >"$home/status"
+  upload "$home/log" "$store/logs/$HOSTNAME.log" || true
+  if [[ -f bench.json ]]; then upload bench.json "$store/logs/bench.json" && rm bench.json; fi
+}
+
+upload() {
+  for _ in 1 2 3; do gcloud storage cp "$@" >/dev/null 2>&1 && return; done
 }
 
 is_running() { ! flock --nonblock --shared "$home/lock" true; }

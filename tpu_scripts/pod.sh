@@ -31,10 +31,14 @@ END
 scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 settings=pod-settings.sh dry_run=false assumed_state=ready
 may_be_billed=false delete_on_failure=false
-MAX_FAILED_POLLS=10
+ATTEMPTS=10
+# As jaxpriv's: bad input, a fault that will pass, and one that will recur.
+BAD_INPUT=2 PASSING=3 RECURRING=4
+NOT_THERE=5 # Of `cloud` alone.
 
 say() { printf '%s\n' "$*" >&2; }
-die() { say "Error: $*" && exit 2; }
+fail() { say "Error: ${*:2}" && exit "$1"; }
+die() { fail "$BAD_INPUT" "$@"; }
 
 # The arguments as one line that a shell splits into the same words.
 quoted() {
@@ -44,10 +48,45 @@ quoted() {
 }
 
 perform() { if $dry_run; then say "+ $(quoted "$@")"; else "$@"; fi; }
-cloud() { perform gcloud "$@" --project="$PROJECT" --quiet; }
+cloud_once() { perform gcloud "$@" --project="$PROJECT" --quiet; }
 # The answer that a dry run assumes.
 pretend() { if $dry_run; then printf '%s\n' "$1"; fi; }
 pause() { $dry_run || sleep "$POLL_SECONDS"; }
+
+# The status for an error of the cloud's. Whatever is not known to last is taken to pass.
+kind_of() {
+  if grep -qiE 'rate.?limit|per (minute|second)' <<<"$1"; then
+    echo "$PASSING"
+  elif grep -qi quota <<<"$1"; then
+    echo "$RECURRING"
+  elif grep -qiE 'not.?found|matched no objects|no such object|\b404\b' <<<"$1"; then
+    echo "$NOT_THERE"
+  elif grep -qiE 'permission|denied|invalid|unrecognized|expression|auth login|\b40[013]\b' <<<"$1"; then
+    echo "$BAD_INPUT"
+  else
+    echo "$PASSING"
+  fi
+}
+
+# Runs gcloud, and again after a fault that may pass. An attempt whose reply was lost may have worked.
+# Within a trap, a bare `return` would give the status from before it.
+cloud() {
+  if $dry_run; then cloud_once "$@" && return 0; fi
+  local attempt status files
+  files=$(mktemp -d "$scratch/XXXXXX")
+  for ((attempt = 1; ; attempt++)); do
+    if cloud_once "$@" 2>&1 >"$files/out" | tee "$files/error" >&2; then
+      cat "$files/out" && return 0
+    fi
+    # The names of the user's own files and of the slice say nothing about the fault.
+    status=$(kind_of "$(sed -n '/^ERROR/h;/^ERROR/!H;${x;p;}' "$files/error" |
+      sed -E "s#(gs|file)://[^ ]*|$SLICE|$PROJECT##g")")
+    if [[ " $* " == *' create '* ]] && grep -qiE 'already.exists' "$files/error"; then return 0; fi
+    if [[ " $* " =~ \ (delete|rm)\  ]] && ((status == NOT_THERE)); then return 0; fi
+    ((status == PASSING && attempt < ATTEMPTS)) || return "$status"
+    pause
+  done
+}
 
 require() {
   local setting
@@ -59,7 +98,7 @@ read_settings() {
   # Common names, which must not come from the environment.
   NAME='' PROJECT='' ZONE='' BUCKET='' HOSTS=''
   SPOT=false ROUTE=tpu-api DATA=() TRAIN=()
-  WAIT_MINUTES=120 MAX_RELAUNCHES=20 POLL_SECONDS=30 RESULTS=runs
+  WAIT_MINUTES=120 MAX_RELAUNCHES=20 POLL_SECONDS=30 DELETE_POLLS=480 RESULTS=runs
   # shellcheck source=/dev/null
   source "$(dirname "$settings")/$(basename "$settings")"
   require NAME
@@ -78,8 +117,8 @@ read_cloud_settings() {
   [[ $BUCKET =~ ^gs://[a-z0-9._-]+$ ]] || die "BUCKET is gs://NAME, with no folder; got $BUCKET."
   [[ $ZONE =~ ^[a-z]+-[a-z0-9]+-[a-z0-9]+$ ]] || die "ZONE is a name like us-east5-b; got $ZONE."
   [[ $SPOT == true || $SPOT == false ]] || die "SPOT is true or false; got $SPOT."
-  [[ $WAIT_MINUTES:$MAX_RELAUNCHES =~ ^[0-9]+:[0-9]+$ ]] ||
-    die "WAIT_MINUTES and MAX_RELAUNCHES are whole numbers."
+  [[ $WAIT_MINUTES:$MAX_RELAUNCHES:$DELETE_POLLS =~ ^[0-9]+:[0-9]+:[0-9]+$ ]] ||
+    die "WAIT_MINUTES, MAX_RELAUNCHES and DELETE_POLLS are whole numbers."
   # The prefix keeps `delete` away from machines that something else has made.
   SLICE=jaxpriv-$NAME STORE=$BUCKET/$NAME REGION=${ZONE%-*}
   # shellcheck source-path=SCRIPTDIR
@@ -112,8 +151,19 @@ slice_state() {
   if $dry_run; then route_state >/dev/null && echo "$assumed_state"; else route_state; fi
 }
 
+# Runs a shell command, which may be repeated without harm, on every host until it works there.
+surely_on_hosts() {
+  local attempt
+  for ((attempt = 1; ; attempt++)); do
+    route_on_hosts "$1" && return 0
+    [[ $(slice_state) == ready ]] || return "$PASSING"
+    ((attempt < ATTEMPTS)) || return "$BAD_INPUT"
+    pause
+  done
+}
+
 # Runs a command of host.sh on every host at once.
-on_hosts() { route_on_hosts "$(quoted bash "$SLICE/code/tpu_scripts/host.sh" "$@")"; }
+on_hosts() { surely_on_hosts "$(quoted bash "$SLICE/code/tpu_scripts/host.sh" "$@")"; }
 
 # running, idle, interrupted, or the exit status of a job that has come to its own end.
 job_state() {
@@ -125,12 +175,22 @@ job_state() {
   case $(cut -d ' ' -f 2 <<<"$lines" | sort -u | tr '\n' ' ') in
     *running*) echo running ;;
     *'exit-70 '*) echo 70 ;; # A fault of jaxpriv's own.
-    *'exit-2 '*) echo 2 ;; # Bad input, which a relaunch would meet again.
+    *'exit-4 '*) echo "$RECURRING" ;;
+    *'exit-2 '*) echo "$BAD_INPUT" ;;
     *'exit-1 '*) echo 1 ;;
     'exit-0 ') echo 0 ;;
     'idle ') echo idle ;;
     *) echo interrupted ;;
   esac
+}
+
+sure_job_state() {
+  local attempt
+  for ((attempt = 1; attempt < ATTEMPTS; attempt++)); do
+    job_state && return 0
+    pause
+  done
+  job_state
 }
 
 check() {
@@ -163,6 +223,14 @@ stage() {
   done
 }
 
+# Ends the script if the cloud has refused the slice for a reason that another request would meet.
+stop_if_refused() {
+  local reason
+  reason=$(route_refusal) && [[ -n $reason ]] || return 0
+  say "The cloud says: $reason"
+  (($(kind_of "${reason//$SLICE/}") == PASSING)) || fail "$RECURRING" "$SLICE was refused."
+}
+
 create() {
   local state deadline=$((SECONDS + 60 * WAIT_MINUTES)) failures=0
   state=$(slice_state)
@@ -172,8 +240,9 @@ create() {
   assumed_state=ready
   # A slice is ready a little before its SSH servers are.
   until state=$(slice_state || echo unknown) && [[ $state == ready ]] && route_on_hosts true; do
-    [[ $state != lost && $state != absent ]] || die "$SLICE was refused or preempted."
-    [[ $state == pending ]] || ((++failures < MAX_FAILED_POLLS)) || die "$SLICE does not answer."
+    stop_if_refused
+    [[ $state != lost && $state != absent ]] || fail "$PASSING" "$SLICE was refused or preempted."
+    [[ $state == pending ]] || ((++failures < ATTEMPTS)) || fail "$PASSING" "$SLICE does not answer."
     ((SECONDS < deadline)) || die "$SLICE was not granted within $WAIT_MINUTES minutes."
     say "Waiting for $SLICE ($state)."
     pause
@@ -189,34 +258,39 @@ upload_checkout() {
 
 install() {
   # The hosts reach the bucket as the project's service account, not as you.
-  local steps="mkdir -p $SLICE/data && cd $SLICE && date >probe &&
-    gcloud storage cp probe $STORE/logs/\$HOSTNAME.installed &&
-    gcloud storage cp $STORE/code.tar.gz code.tar.gz &&
+  local steps="storage() { gcloud storage \"\$@\" || gcloud storage \"\$@\"; }
+    mkdir -p $SLICE/data && cd $SLICE && date >probe &&
+    storage cp probe $STORE/logs/\$HOSTNAME.installed &&
+    storage cp $STORE/code.tar.gz code.tar.gz &&
     rm -rf code && mkdir code && tar -xzf code.tar.gz -C code &&
     bash code/tpu_scripts/host.sh install"
   if [[ -n ${DATA[*]:-} ]]; then
-    steps+=" && gcloud storage rsync $STORE/data data --recursive"
+    steps+=" && storage rsync $STORE/data data --recursive"
     steps+=" --delete-unmatched-destination-objects"
   fi
-  route_on_hosts "$steps" ||
-    die "The installation failed. If access was denied, give the project's Compute Engine" \
-      "service account the role roles/storage.objectAdmin on $BUCKET."
+  surely_on_hosts "$steps" && return 0
+  if (($? == PASSING)) || ! cloud storage ls "$STORE/code.tar.gz" >/dev/null; then
+    fail "$PASSING" "The installation was cut off."
+  fi
+  die "The installation failed. If access was denied, give the project's Compute Engine" \
+    "service account the role roles/storage.objectAdmin on $BUCKET."
 }
 
 require_no_job() {
   local state
-  state=$(job_state)
+  state=$(sure_job_state)
   [[ $state != running ]] || die "A job is running on $SLICE. Wait for it, or use stop."
 }
 
 # `stop` and `delete` remove this mark, so that a `watch` elsewhere does not undo them.
 mark_wanted() { cloud storage cp "$scratch/empty" "$STORE/wanted"; }
-is_wanted() { cloud storage ls "$STORE/wanted" >/dev/null; }
+# A bucket that does not answer has not said stop.
+is_wanted() { cloud storage ls "$STORE/wanted" >/dev/null || (($? == PASSING)); }
 unmark_wanted() { mark_wanted && cloud storage rm "$STORE/wanted"; }
 
 launch() { on_hosts start "$STORE" train ${TRAIN[@]+"${TRAIN[@]}"} --out "$STORE/run"; }
 
-# From any state to a running job. A preemption on the way is no failure: `watch` will see it.
+# From any state to a running job. After a preemption or an outage, `watch` tries again.
 bring_up() {
   local status
   may_be_billed=true
@@ -231,7 +305,11 @@ bring_up() {
   status=$?
   set -e
   assumed_state=ready
-  ((status == 0)) || [[ $(slice_state) == lost ]] || exit "$status"
+  case $status in
+    0 | "$PASSING") ;;
+    "$RECURRING") exit "$status" ;;
+    *) [[ $(slice_state) == lost ]] || exit "$status" ;;
+  esac
 }
 
 # Leaves the exit status of training in `outcome`.
@@ -242,13 +320,14 @@ watch() {
     if [[ $state == ready ]]; then state=$(job_state) || state=unknown; fi
     [[ $state == unknown ]] || failures=0
     case $state in
-      0 | 1 | 2 | 70) outcome=$state && return ;;
+      0 | 1 | 2 | 4 | 70) outcome=$state && return ;;
       running) ;;
-      unknown) ((++failures < MAX_FAILED_POLLS)) || die "$SLICE does not answer." ;;
-      absent) may_be_billed=false && die "There is no slice $SLICE." ;;
+      unknown) ((++failures < ATTEMPTS)) || fail "$PASSING" "$SLICE does not answer." ;;
       *)
+        [[ $state != absent ]] || $delete_on_failure || # Only `run` makes a slice unasked.
+          { may_be_billed=false && die "There is no slice $SLICE."; }
         is_wanted || { delete_on_failure=false && die "Training is stopped, or was never launched."; }
-        ((++relaunches <= MAX_RELAUNCHES)) || die "Gave up after $MAX_RELAUNCHES relaunches."
+        ((++relaunches <= MAX_RELAUNCHES)) || fail "$PASSING" "Gave up after $MAX_RELAUNCHES relaunches."
         say "Relaunching ($state), $relaunches of at most $MAX_RELAUNCHES."
         bring_up
         ;;
@@ -266,7 +345,7 @@ fetch() {
   perform mkdir -m 700 "$folder" "$folder/logs"
   cloud storage rsync "$STORE/logs" "$folder/logs" --recursive || status=$?
   cloud storage rsync "$STORE/run" "$folder" --recursive \
-    --exclude='^checkpoints/(encoder|defence)/|^\.lock$' || status=$?
+    --exclude='checkpoints/(encoder|defence)/,\.lock$' || status=$?
   say "Fetched into $folder."
   return "$status"
 }
@@ -288,7 +367,7 @@ run() {
   check
   state=$(slice_state)
   if [[ $state != absent ]]; then may_be_billed=true; fi
-  if [[ $state == ready ]]; then state=$(job_state); fi
+  if [[ $state == ready ]]; then state=$(sure_job_state); fi
   if [[ $state != running ]]; then
     stage
     upload_checkout
@@ -300,8 +379,8 @@ run() {
   watch
   delete_on_failure=false
   delete || say "Error: $SLICE could not be deleted."
-  fetch || ((outcome)) || outcome=2
-  if $may_be_billed && ((outcome == 0)); then outcome=2; fi
+  fetch || ((outcome)) || outcome=$PASSING
+  if $may_be_billed && ((outcome == 0)); then outcome=$PASSING; fi
 }
 
 rehearse() {
@@ -335,19 +414,22 @@ rehearse() {
   done
 }
 
+say_billing() {
+  say "BILLING: $SLICE in $ZONE may exist or be granted later, and costs money until you run:"
+  say "  $(quoted "$0" --settings "$settings" delete)"
+}
+
 on_exit() {
   local status=$?
   set +e
   # gcloud fails with 1, which is kept for a run that did not pass.
-  if ((status == 1 && outcome == 0)); then status=2; fi
+  if ((status == 1 && outcome == 0 || status == NOT_THERE)); then status=$BAD_INPUT; fi
   if ((status)) && $delete_on_failure; then
+    trap 'say_billing; exit 130' INT TERM HUP # Deleting can take long.
     say "Deleting $SLICE. Run the same command to go on from the last checkpoint."
     delete
   fi
-  if $may_be_billed && ! $dry_run; then
-    say "BILLING: $SLICE in $ZONE may exist or be granted later, and costs money until you run:"
-    say "  $(quoted "$0" --settings "$settings" delete)"
-  fi
+  if $may_be_billed && ! $dry_run; then say_billing; fi
   rm -rf "$scratch"
   exit "$status"
 }
@@ -390,13 +472,13 @@ case $1 in
   install) require_no_job; upload_checkout; install ;;
   launch) require_no_job; mark_wanted; launch ;;
   bench) require_no_job; unmark_wanted; on_hosts start "$STORE" bench --json bench.json ;;
-  logs) on_hosts logs ;;
+  logs) route_on_hosts "bash $SLICE/code/tpu_scripts/host.sh logs" ;;
   stop) unmark_wanted; on_hosts stop ;;
   status)
     state=$(slice_state)
     say "$SLICE is $state."
     if [[ $state == absent ]]; then may_be_billed=false; fi
-    if [[ $state == ready ]]; then job_state >/dev/null; fi
+    if [[ $state == ready ]]; then sure_job_state >/dev/null; fi
     ;;
   *) die "There is no command $1. See --help." ;;
 esac

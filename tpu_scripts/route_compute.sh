@@ -43,10 +43,15 @@ machines() {
   pretend "EACH_HOST RUNNING"
 }
 
+route_refusal() {
+  cloud compute instance-groups managed list-instances "$SLICE" --zone="$ZONE" \
+    --format='value(lastAttempt.errors.errors[].message)' | sort -u | sed '/^$/d'
+}
+
 route_state() {
   local group found
   group=$(listed '' instance-groups managed list --zones="$ZONE") || return
-  [[ -n $group ]] || { echo absent && return; }
+  [[ -n $group ]] || { echo absent && return 0; }
   found=$(machines) || return
   if [[ $found =~ STOPP|TERMINATED|SUSPEND ]]; then
     echo lost
@@ -64,7 +69,7 @@ route_on_hosts() {
   while read -r name _; do
     : "${first:=$name}"
     local place="JAXPRIV_COORDINATOR=$first:$COORDINATOR_PORT JAXPRIV_HOSTS=$HOSTS"
-    cloud compute ssh "$name" --zone="$ZONE" \
+    cloud_once compute ssh "$name" --zone="$ZONE" \
       --command="export $place JAXPRIV_HOST_ID=${#jobs[@]}; $1" </dev/null &
     jobs+=($!)
     # The first connection makes the SSH key, which several at once would each try to.

@@ -3,7 +3,7 @@
 
 route_check() {
   require ACCELERATOR_TYPE
-  [[ -n ${RUNTIME_VERSION:-} ]] && return
+  [[ -n ${RUNTIME_VERSION:-} ]] && return 0
   case $ACCELERATOR_TYPE in
     v6e-*) RUNTIME_VERSION=v2-alpha-tpuv6e ;;
     v5p-*) RUNTIME_VERSION=v2-alpha-tpuv5 ;;
@@ -15,15 +15,23 @@ route_check() {
 
 route_create() {
   local flags=(--accelerator-type="$ACCELERATOR_TYPE" --runtime-version="$RUNTIME_VERSION")
+  # A request that nobody waits for any longer must not be granted and billed.
+  flags+=(--valid-until-duration="$((WAIT_MINUTES + 5))m")
   if [[ $SPOT == true ]]; then flags+=(--spot); fi
   cloud compute tpus queued-resources create "$SLICE" --node-id="$SLICE" --zone="$ZONE" "${flags[@]}"
 }
 
 # A listing tells a slice that is absent from a request that failed, which `describe` does not.
+queued() {
+  cloud compute tpus queued-resources list --zone="$ZONE" --filter="name~\"(^|/)$SLICE\$\"" \
+    --format="value($1)"
+}
+
+route_refusal() { queued state.failedData.error.message; }
+
 route_state() {
   local state
-  state=$(cloud compute tpus queued-resources list --zone="$ZONE" \
-    --filter="name~(^|/)$SLICE\$" --format='value(state.state)') || return
+  state=$(queued state.state) || return
   case $state in
     '') echo absent ;;
     ACTIVE) echo ready ;;
@@ -34,12 +42,25 @@ route_state() {
 
 # JAX finds the other hosts by itself here.
 route_on_hosts() {
-  cloud compute tpus tpu-vm ssh "$SLICE" --zone="$ZONE" --worker=all --command="$1"
+  cloud_once compute tpus tpu-vm ssh "$SLICE" --zone="$ZONE" --worker=all --command="$1"
 }
 
+# The service refuses while the request is changing state, which can take hours.
 route_delete() {
-  local state
-  state=$(slice_state) || return
-  [[ $state == absent ]] ||
-    cloud compute tpus queued-resources delete "$SLICE" --zone="$ZONE" --force
+  local state poll failures=0
+  for ((poll = 0; poll <= DELETE_POLLS; poll++)); do
+    state=$(queued state.state && pretend ACTIVE) || return
+    case $state in
+      '') return 0 ;;
+      CREATING | PROVISIONING | SUSPENDING | DELETING)
+        say "$SLICE is $state, and cannot be deleted until that ends."
+        ;;
+      *)
+        cloud_once compute tpus queued-resources delete "$SLICE" --zone="$ZONE" --force && return 0
+        ((++failures < ATTEMPTS)) || break
+        ;;
+    esac
+    pause
+  done
+  return "$PASSING"
 }

@@ -27,4 +27,5 @@ ACCELERATOR_TYPE=v6e-16
 # WAIT_MINUTES=120     # For a slice to be granted.
 # MAX_RELAUNCHES=20    # After preemptions and crashes.
 # POLL_SECONDS=30
+# DELETE_POLLS=480     # How long to wait for a slice that cannot be deleted yet.
 # RESULTS=runs         # The local folder that fetch makes its folders in.

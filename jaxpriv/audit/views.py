@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpriv.memory import require_memory
+
 _CHUNK = 2048
 _BLOCK_VALUES = 2**23
 _TAIL = 0.002
@@ -27,6 +29,10 @@ class Views(NamedTuple):
 
 def make_views(features: np.ndarray) -> Views:
     """Works in float64, where a direction a millionth the size of the others survives."""
+    n, d = features.shape
+    # The features, both views, and the square that is decomposed with its work space.
+    least = features.nbytes + 4 * n * (d + min(n, d)) + 32 * min(n, d) ** 2
+    require_memory(least, f"an audit of {n:,} × {d:,} features")
     sample = features[:: -(-len(features) // _CHUNK)]
     low, high = np.quantile(sample, [_TAIL, 1 - _TAIL], axis=0).astype(features.dtype)
     rare = low == high
@@ -34,7 +40,7 @@ def make_views(features: np.ndarray) -> Views:
     clipped = np.clip(features, np.where(rare, -np.inf, low), np.where(rare, np.inf, high))
     raw = np.concatenate([block.astype(np.float32) for block in _standardiser(clipped)()])
     del clipped
-    return Views(raw, *_whiten(_standardiser(features), *features.shape))
+    return Views(raw, *_whiten(_standardiser(features), n, d))
 
 
 def _standardiser(features: np.ndarray) -> Blocks:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpriv.bench.cases import Case
 from jaxpriv.bench.timing import product_rate, time_calls
+from jaxpriv.runs.places import first_line
 from jaxpriv.training import hosts
 
 VALUE_TOLERANCE = 1e-4
@@ -42,15 +43,16 @@ class LossSpeed:
 
 @dataclasses.dataclass(frozen=True)
 class LossCheck:
-    """Relative errors of one back end against the dense formula in float64."""
+    """Relative errors of one back end against the dense formula in float64, or its ``failure``."""
 
     loss: str
     n: int
     dtype: str
     backend: str
-    value_error: float
-    gradient_error: float
+    value_error: float | None
+    gradient_error: float | None
     passed: bool
+    failure: str | None = None
 
 
 def has_fused_kernel() -> bool:
@@ -61,18 +63,20 @@ def has_fused_kernel() -> bool:
 
 def time_loss(case: Case, backend: str, seconds: float = 0.5) -> LossSpeed:
     """Times `case` on the first device, with one of the losses' back ends or `"dense"`."""
+    try:
+        return _time_loss(case, backend, seconds)
+    except Exception as error:  # Compilers refuse in many ways, and no case may cost the others.
+        return LossSpeed(case.loss, case.n, case.d, case.dtype, backend, skipped=first_line(error))
+
+
+def _time_loss(case: Case, backend: str, seconds: float) -> LossSpeed:
     names = (case.loss, case.n, case.d, case.dtype, backend)
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", DENSE_BYTES_ON_A_CPU)
     if backend == "dense" and 4 * case.n**2 > room:
         return LossSpeed(*names, skipped="too large")
     inputs = jax.device_put(case.inputs())
     start = time.perf_counter()
-    try:
-        compiled = case.value_and_grad(backend).lower(*inputs).compile()
-    except ValueError as refusal:
-        if backend != "pallas":
-            raise
-        return LossSpeed(*names, skipped=str(refusal))
+    compiled = case.value_and_grad(backend).lower(*inputs).compile()
     compile_seconds = time.perf_counter() - start
     memory: Any = compiled.memory_analysis()
     peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
@@ -112,7 +116,12 @@ def time_split_loss(case: Case, devices: hosts.Devices, seconds: float = 0.5) ->
 def check_loss(case: Case, backend: str) -> LossCheck:
     """Compares `backend` on the first device with the dense formula in float64 on the host."""
     inputs = case.inputs()
-    got = case.value_and_grad(backend)(*inputs)
+    try:
+        got = jax.block_until_ready(case.value_and_grad(backend)(*inputs))
+    except Exception as error:
+        return LossCheck(
+            case.loss, case.n, case.dtype, backend, None, None, False, first_line(error)
+        )
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         exact = [a if a.ndim == 1 else a.astype(np.float64) for a in inputs]
         wanted = case.value_and_grad("dense")(*exact)

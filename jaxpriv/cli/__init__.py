@@ -7,8 +7,7 @@ import typer
 
 from jaxpriv.cli import audit, bench, prepare, sharing, svm, train
 from jaxpriv.cli.progress import messages_shown, printable
-from jaxpriv.cli.startup import BAD_INPUT, FAULT_OF_OURS, NOT_PASSED
-from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.errors import FAULT_OF_OURS, NOT_PASSED, JaxprivError, LimitNotMetError
 
 app = typer.Typer(
     help="Share image features that keep a label and hide the rest, and measure whether they do.",
@@ -38,12 +37,14 @@ def main() -> None:
     except LimitNotMetError as error:
         typer.echo(f"Not passed: {printable(str(error))}", err=True)
         sys.exit(NOT_PASSED)
-    except (JaxprivError, OSError) as error:
+    except JaxprivError as error:
         typer.echo(f"Error: {error}", err=True)
-        sys.exit(BAD_INPUT)
-    except MemoryError as error:
-        typer.echo(f"Error: Out of memory. Use fewer rows or columns. {error}", err=True)
-        sys.exit(BAD_INPUT)
-    except Exception:
-        traceback.print_exc()
-        sys.exit(FAULT_OF_OURS)
+        sys.exit(error.exit_status)
+    except Exception as error:
+        from jaxpriv.training.faults import explain
+
+        if (known := explain(error)) is None:
+            traceback.print_exc()
+            sys.exit(FAULT_OF_OURS)
+        typer.echo(f"Error: {known}", err=True)
+        sys.exit(known.exit_status)

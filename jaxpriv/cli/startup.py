@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from jaxpriv.errors import JaxprivError, LimitNotMetError
+from jaxpriv.errors import FAULT_OF_OURS, PASSING_FAULT, JaxprivError, TransientError
 
 Coordinator = Annotated[
     str | None,
@@ -26,7 +26,6 @@ HostId = Annotated[
     int | None, Option(min=0, envvar="JAXPRIV_HOST_ID", help="This host's number, from 0.")
 ]
 
-NOT_PASSED, BAD_INPUT, LOST_A_HOST, FAULT_OF_OURS = 1, 2, 3, 70  # Exit statuses.
 _SECONDS_FOR_OTHERS_TO_LEAVE = 20
 
 
@@ -34,21 +33,19 @@ def start_jax() -> None:
     from jaxpriv.data.cache import cache_folder
     from jaxpriv.training import process
 
-    process.keep_compilations(cache_folder() / "compiled")
     process.keep_scratch_memory()
+    process.keep_compilations(cache_folder() / "compiled")
     process.mute_background_failures()
 
 
 @contextlib.contextmanager
 def among_hosts(coordinator: str | None, count: int | None, host_id: int | None) -> Iterator[None]:
     """Joins the other hosts, if there are any, and ends with them on a signal or an error."""
-    import jax
-
-    from jaxpriv.runs.places import first_line
     from jaxpriv.training import cluster, hosts
+    from jaxpriv.training.faults import explain
     from jaxpriv.training.signals import Stopped, on_first_signal, stop_now
 
-    cluster.join(coordinator, count, host_id)
+    cluster.join(coordinator, count, host_id, _give_up)
     try:
         with on_first_signal(stop_now), hosts.together():
             yield
@@ -56,21 +53,17 @@ def among_hosts(coordinator: str | None, count: int | None, host_id: int | None)
         typer.echo(stopped, err=True)
         _leave_soon(128 + stopped.signal_number)
         raise typer.Exit(128 + stopped.signal_number) from None
-    except (JaxprivError, OSError, MemoryError) as error:
-        _leave_soon(NOT_PASSED if isinstance(error, LimitNotMetError) else BAD_INPUT)
-        raise
     except Exception as error:
-        # A broken collective comes as either kind.
-        is_from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
-        if not (is_from_xla and jax.distributed.is_initialized()):
-            _leave_soon(FAULT_OF_OURS)
-            raise
-        typer.echo(
-            f"Error: The devices' shared work failed, as it does when another host dies: "
-            f"{first_line(error)}\nRun the same command on every host to go on.",
-            err=True,
-        )
-        _leave_now(LOST_A_HOST)
+        known = explain(error)
+        if isinstance(known, TransientError) and not isinstance(error, JaxprivError):
+            _give_up(known)  # The runtime is broken, and would hang at exit.
+        _leave_soon(FAULT_OF_OURS if known is None else known.exit_status)
+        raise
+
+
+def _give_up(error: TransientError) -> None:
+    typer.echo(f"Error: {error}", err=True)
+    _leave_now(PASSING_FAULT)
 
 
 def _leave_soon(status: int) -> None:

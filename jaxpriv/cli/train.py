@@ -155,6 +155,7 @@ def train(
                     size=config.encoder.image_size,
                     skip_bad=skip_bad,
                     progress=progress,
+                    on_every_host=True,
                     **roles,
                 )
             trained = pipeline.train(

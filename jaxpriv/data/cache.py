@@ -4,13 +4,16 @@ An entry is ``KEY.pixels``, which only grows, and ``KEY.json``, which says how m
 The key covers every file's name and stamp, so an entry is never changed under a run that uses it.
 """
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +22,7 @@ import numpy as np
 import PIL
 import platformdirs
 
-from jaxpriv.data.decoding import decode_blocks, report_bad
+from jaxpriv.data.decoding import Block, Hosts, decode_blocks, decode_together, report_bad
 from jaxpriv.data.images import ImageSet
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.errors import JaxprivError
@@ -71,18 +74,24 @@ def decode_cached(
     *,
     skip_bad: bool = False,
     progress: Progress | None = None,
+    hosts: Hosts | None = None,
 ) -> Decoded:
-    """Decodes the images that the cache lacks, and maps them all. Every bad file is reported."""
+    """Decodes the images that the cache lacks, and maps them all. Every bad file is reported.
+
+    Args:
+        hosts: Those that make this call too, and share the work.
+    """
     folder = cache_folder() / "images" / digest([images.origin, preparation])
     stamps = [key is not None and images.stamp(key) for key in images.keys]
     key = digest([_VERSION, PIL.__version__, list(images.names), stamps])
     path = folder / f"{key}.pixels"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # These are the user's images.
+        if hosts is not None:
+            _fill_together(path, images, preparation, progress, hosts)
         with filelock.FileLock(folder / "lock"):
-            path.touch()
-            _drop_old_entries(folder)
-            state = _fill(path, images, preparation, progress)
+            blocks = functools.partial(decode_blocks, images, preparation)
+            state = _fill(path, len(images), preparation, blocks, progress)
             report_bad(images, state.bad, skip_bad)
             pixels = np.memmap(path, np.uint8, "r", shape=(state.good, *preparation.shape))
     except OSError as error:
@@ -95,12 +104,42 @@ def decode_cached(
     return Decoded(pixels, [images.names[row] for row in rows], rows, state.checksum)
 
 
+def _fill_together(
+    path: Path, images: ImageSet, preparation: Preparation, progress: Progress | None, hosts: Hosts
+) -> None:
+    work = digest([list(images.names), preparation])
+    is_whole = path.exists() and _read_state(path, math.prod(preparation.shape)).done == len(images)
+    works, are_whole = zip(*hosts.exchange([work, is_whole]), strict=True)
+    if len(set(works)) > 1 or all(are_whole):
+        return
+    blocks = decode_together(images, preparation, hosts)
+    # Hosts may share a cache. One that waited for its lock would stall the one that holds it.
+    lock = filelock.FileLock(path.with_name("lock"), blocking=False)
+    with contextlib.suppress(filelock.Timeout), lock:
+        _fill(path, len(images), preparation, functools.partial(_from_row, blocks), progress)
+    collections.deque(blocks, maxlen=0)  # The others need this host's share all the same.
+
+
+def _from_row(blocks: Iterable[Block], start: int) -> Iterable[Block]:
+    for rows, pixels, bad in blocks:
+        if rows.stop > start:
+            had = range(rows.start, max(start, rows.start))
+            later = {row: why for row, why in bad.items() if row not in had}
+            yield range(had.stop, rows.stop), pixels[len(had) - len(bad) + len(later) :], later
+
+
 def _fill(
-    path: Path, images: ImageSet, preparation: Preparation, progress: Progress | None
+    path: Path,
+    count: int,
+    preparation: Preparation,
+    blocks_from: Callable[[int], Iterable[Block]],
+    progress: Progress | None,
 ) -> _State:
+    path.touch()
+    _drop_old_entries(path.parent)
     row_bytes = math.prod(preparation.shape)
     state = _read_state(path, row_bytes)
-    if state.done == len(images):
+    if state.done == count:
         return state
 
     def append(before: _State, rows: range, pixels: np.ndarray, bad: dict[int, str]) -> _State:
@@ -117,10 +156,10 @@ def _fill(
     with path.open("r+b") as file, ThreadPoolExecutor(1) as writer:
         file.seek(file.truncate(state.good * row_bytes))
         written = writer.submit(lambda: state)
-        for rows, pixels, bad in decode_blocks(images, preparation, state.done):
+        for rows, pixels, bad in blocks_from(state.done):
             written = writer.submit(append, written.result(), rows, pixels, bad)
             if progress is not None:
-                progress("Decoding images", rows.stop, len(images))
+                progress("Decoding images", rows.stop, count)
         return written.result()
 
 

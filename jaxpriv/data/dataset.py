@@ -13,6 +13,7 @@ import numpy as np
 from jaxpriv.data import sources, tfds_files
 from jaxpriv.data.cache import Decoded, decode_cached
 from jaxpriv.data.columns import Column
+from jaxpriv.data.decoding import Hosts
 from jaxpriv.data.labels import Labels, select_labels
 from jaxpriv.data.preparation import Preparation
 from jaxpriv.data.splits import check_split, is_test_drawn, split_rows
@@ -101,6 +102,7 @@ def load_dataset(
     seed: int = 0,
     skip_bad: bool = False,
     progress: Progress | None = None,
+    hosts: Hosts | None = None,
 ) -> Dataset:
     """Reads, checks, splits and decodes a dataset.
 
@@ -114,13 +116,14 @@ def load_dataset(
         seed: Draws the parts of the split that the data does not state.
         skip_bad: Leave out and count unreadable files, instead of stopping with a list of them.
         progress: Called with a task's name, how much is done and the total.
+        hosts: Those that make this call too, and share the decoding.
     """
     with collect_notes() as notes:
         source = open_source(data, labels, columns, progress)
         preparation = Preparation.suited_to(source.shape, size)
         chosen = select_labels(source.table, columns, group)
         check_split(chosen)  # Before the wait for decoding.
-        decoded = decode_source(source, chosen.rows, preparation, skip_bad, progress)
+        decoded = decode_source(source, chosen.rows, preparation, skip_bad, progress, hosts)
         chosen = chosen.take(decoded.rows)
         split = split_rows(chosen, seed)
     return Dataset(
@@ -143,11 +146,12 @@ def decode_source(
     preparation: Preparation,
     skip_bad: bool,
     progress: Progress | None,
+    hosts: Hosts | None = None,
 ) -> Decoded:
     """The pixels of some of its rows."""
     images = source.images.take(rows)
     if source.pixels is None or source.shape != preparation.shape:
-        return decode_cached(images, preparation, skip_bad=skip_bad, progress=progress)
+        return decode_cached(images, preparation, skip_bad=skip_bad, progress=progress, hosts=hosts)
     pixels = source.pixels[rows]
     return Decoded(pixels, list(images.names), np.arange(len(rows)), zlib.crc32(pixels.data))
 

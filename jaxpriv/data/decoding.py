@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
 
 import joblib
 import numpy as np
@@ -19,6 +21,7 @@ from jaxpriv.notes import note
 Block = tuple[range, np.ndarray, dict[int, str]]
 
 _BLOCK_BYTES, _CHUNK_BYTES = 2**24, 2**22
+_SHARED_BLOCK_BYTES = 2**30
 _CHUNKS_AHEAD = 4  # For each worker.
 # Threads take turns at the Python around each decoder call, which holds back more than a few cores.
 # Processes do not, but starting them pays only for many images.
@@ -79,6 +82,40 @@ def decode_blocks(images: ImageSet, preparation: Preparation, start: int = 0) ->
             _, pixels, bad = zip(*chunks, strict=True)
             yield range(start, stop), np.concatenate(pixels), functools.reduce(operator.or_, bad)
             chunks, start = [], stop
+
+
+class Hosts(Protocol):
+    """Several hosts that all make the same calls."""
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every host's value, as JSON carries it."""
+
+    def map_rows(self, function: Callable[[np.ndarray], np.ndarray], rows: int) -> np.ndarray:
+        """``function(np.arange(rows))``, of which each host computes a share."""
+
+
+def decode_together(images: ImageSet, preparation: Preparation, hosts: Hosts) -> Iterator[Block]:
+    """What `decode_blocks` gives. Each host decodes a share, and the devices bring the rest."""
+    most = max(1, _SHARED_BLOCK_BYTES // math.prod(preparation.shape))
+    for first in range(0, len(images), most):
+        rows = range(first, min(first + most, len(images)))
+        found: dict[int, str] = {}
+        share = functools.partial(_decode_share, images, preparation, first, found)
+        pixels = hosts.map_rows(share, len(rows))
+        bad = {int(row): why for each in hosts.exchange(found) for row, why in each.items()}
+        good = np.delete(pixels, [row - first for row in bad], axis=0)
+        yield rows, good.reshape(-1, *preparation.shape), bad
+
+
+def _decode_share(
+    images: ImageSet, preparation: Preparation, first: int, bad: dict[int, str], rows: np.ndarray
+) -> np.ndarray:
+    """Flat pixels, with zeros for the files that it adds to ``bad``."""
+    pixels = np.zeros((len(rows), *preparation.shape), np.uint8)
+    for places, block, newly_bad in _decode_chunks(images.take(first + rows), preparation, 0):
+        pixels[[place for place in places if place not in newly_bad]] = block
+        bad |= {first + int(rows[place]): why for place, why in newly_bad.items()}
+    return pixels.reshape(len(rows), -1)
 
 
 def report_bad(images: ImageSet, bad: dict[int, str], skip_bad: bool) -> None:

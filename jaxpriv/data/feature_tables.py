@@ -57,7 +57,7 @@ def read_text_features(path: Path, may_name: MayName) -> FeatureFile:
     else:
         titles = header[: max(i for i, title in enumerate(header) if title) + 1]
         if all("".join(cells[len(titles) :]).strip() for cells in sample):
-            # R writes no title for the row names, not even an empty one. A spreadsheet adds it last.
+            # R gives the row names no title at all, and a spreadsheet then adds one at the end.
             is_of_r = len(header) == len(titles) or _FRACTION.fullmatch(
                 sample[0][len(titles)].strip()
             )

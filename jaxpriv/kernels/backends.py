@@ -20,6 +20,7 @@ Backend = Literal["auto", "xla", "pallas", "interpret_gpu", "interpret_tpu"]
 
 # Where the fused kernel has been run, found right and measured faster than XLA.
 MEASURED_CARD = "NVIDIA H100"
+MEASURED_JAX = (0, 11, 2)
 MEASURED_ROWS = 8192  # And more. At 1,024 XLA was the faster.
 MEASURED_WIDTHS = range(65, 129)  # The kernel pads all of these to 128.
 
@@ -64,7 +65,7 @@ def reduce_pairs(
 def _fused_kernel(backend: Backend, tile: Tile, rows: Rows) -> Callable[..., Terms] | None:
     """The function that runs a fused kernel, or None for XLA. Pallas is slow to import."""
     if backend == "xla" or (
-        backend == "auto" and not _measured_faster(tile, rows, jax.devices()[0].device_kind)
+        backend == "auto" and not _measured_faster(tile, rows, jax.local_devices()[0].device_kind)
     ):
         return None
     from jaxpriv.kernels import gpu, tpu
@@ -81,7 +82,9 @@ def _fused_kernel(backend: Backend, tile: Tile, rows: Rows) -> Callable[..., Ter
             return kernel.reduce_pairs
         return _with_xla if backend == "auto" else functools.partial(_refuse, reason)
 
-    branches = {"cuda": on(gpu), "default": on(None)}
+    # A machine without a GPU may be exporting for one.
+    is_other_gpu = getattr(jax.local_devices()[0], "compute_capability", "9.0") != "9.0"
+    branches = {"cuda": on(None if is_other_gpu else gpu), "default": on(None)}
     if backend == "pallas":
         branches["tpu"] = on(tpu)
     return lambda tile, *blocks: lax.platform_dependent(
@@ -93,6 +96,7 @@ def _measured_faster(tile: Tile, rows: Rows, card: str) -> bool:
     widths = [matrix.shape[1] for matrix in rows.matrices.values()]
     return (
         card.startswith(MEASURED_CARD)
+        and jax.__version_info__[:3] == MEASURED_JAX
         and rows.size >= MEASURED_ROWS
         and bool(widths)
         and all(width in MEASURED_WIDTHS for width in widths)

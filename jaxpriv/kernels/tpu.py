@@ -17,7 +17,8 @@ from jaxpriv.kernels import ring
 from jaxpriv.kernels.tile import Rows, Terms, Tile, contract, pad_rows, rebuild, round_up, unfusable
 
 LANES, SUBLANES = 128, 8
-VMEM_BYTES = 16 * 2**20  # The smallest default limit, that of v4 and v5e.
+VMEM_LIMIT = 16 * 2**20  # What every TPU since v4 has.
+VMEM_BYTES = VMEM_LIMIT * 3 // 4  # The rest is for what the estimate misses.
 LIVE_TILES = 12  # An allowance for the tile's intermediate values, which Mosaic places itself.
 
 obstacle = unfusable
@@ -72,7 +73,9 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         grid=(size // height, size // height),
         in_specs=[jax.tree.map(by_anchor, anchors), jax.tree.map(by_other, others)],
         out_specs=[by_anchor(leaf) for leaf in jax.tree.leaves(out_shape)],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=VMEM_LIMIT
+        ),
         interpret=pltpu.InterpretParams() if interpret else False,
     )(anchors, others)
     scalars, weighted = rebuild(out_shape, [t[: rows.size] for t in totals])

@@ -1,5 +1,6 @@
 """Applies a compiled model to any number of rows."""
 
+import collections
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,20 +15,20 @@ def in_batches(rows: np.ndarray) -> Iterator[np.ndarray]:
     return (rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
 
 
-def map_batches(function: Callable, batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Applies a compiled function while the next batch is read.
+def map_batches(function: Callable, batches: Iterable[np.ndarray], ahead: int = 1) -> np.ndarray:
+    """Applies a compiled function, of which ``ahead`` calls run while the next batch is read.
 
     Short batches are padded, so one program serves every row whatever its neighbours.
     """
     results: list[np.ndarray] = []
-    running: Any = None
+    running: collections.deque[tuple[Any, int]] = collections.deque()
     for batch in batches:
         padding = [(0, BATCH_SIZE - len(batch))] + [(0, 0)] * (batch.ndim - 1)
-        launched = function(np.pad(batch, padding)), len(batch)
-        if running is not None:
-            results.append(np.asarray(running[0])[: running[1]])
-        running = launched
-    return np.concatenate([*results, np.asarray(running[0])[: running[1]]])
+        running.append((function(np.pad(batch, padding)), len(batch)))
+        if len(running) > ahead:
+            result, rows = running.popleft()
+            results.append(np.asarray(result)[:rows])
+    return np.concatenate([*results, *(np.asarray(result)[:rows] for result, rows in running)])
 
 
 def fit_scaler(features: np.ndarray) -> dict[str, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
 
 import flax.linen as nn
 import jax
@@ -11,11 +13,30 @@ from jaxtyping import Array, Float
 
 Maps = Float[Array, "n _h _w _c"]
 _LARGEST_CACHED_SIDE = 16
+_for_cpu: ContextVar[bool | None] = ContextVar("for_cpu", default=None)
+
+
+def _is_for_cpu() -> bool:
+    return jax.default_backend() == "cpu" if _for_cpu.get() is None else bool(_for_cpu.get())
+
+
+def on_any_platform(function: Callable[[Array], Array], x: Array) -> Array:
+    """``function(x)`` for an export, with each platform's own convolutions and not this one's."""
+
+    def traced(for_cpu: bool, x: Array) -> Array:
+        token = _for_cpu.set(for_cpu)
+        try:
+            return function(x)
+        finally:
+            _for_cpu.reset(token)
+
+    cpu, others = (functools.partial(traced, for_cpu) for for_cpu in (True, False))
+    return lax.platform_dependent(x, cpu=cpu, default=others)
 
 
 def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
     """Cross-correlation with ``k // 2`` zeros on every side, as PyTorch's ResNets pad."""
-    size, on_cpu = len(kernel), jax.default_backend() == "cpu"
+    size, on_cpu = len(kernel), _is_for_cpu()
     # XLA's CPU convolution is a hundred times slower on a map that is smaller than its kernel.
     if on_cpu and (size == 1 or min(x.shape[1:3]) < size):
         windows = _windows(x, size, stride)
@@ -27,7 +48,7 @@ def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
 
 
 def _native(x: Maps, kernel: Array, stride: int) -> Maps:
-    size, on_cpu = len(kernel), jax.default_backend() == "cpu"
+    size, on_cpu = len(kernel), _is_for_cpu()
     padding = (size // 2, size // 2)
     if (size, stride) == (7, 2):
         # Three channels fill no vector unit. This is the same sum over 2 × 2 patches of pixels.

@@ -94,6 +94,7 @@ def is_as_saved(run: Run) -> bool:
 def _binding(folder: Path, earlier: Record) -> Record:
     """What may not change. The limits may, unless they chose a code that is in use."""
     record = copy.deepcopy(_with_new_settings(earlier))
+    del record["config"]["backend"]  # It changes cost, not meaning.
     settings = record["config"]["defence"]
     if settings["kind"] != "certified" or not stored_decision(Run(folder, earlier)).passed:
         del settings["max_leak"]

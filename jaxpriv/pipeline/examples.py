@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+import jax
 import numpy as np
 
 from jaxpriv.data.cache import digest
@@ -17,6 +18,7 @@ from jaxpriv.data.splits import is_test_drawn, split_rows
 from jaxpriv.errors import JaxprivError
 from jaxpriv.notes import collect_notes
 from jaxpriv.progress import Progress
+from jaxpriv.training import hosts
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def load_images(
     seed: int = 0,
     skip_bad: bool = False,
     progress: Progress | None = None,
+    on_every_host: bool = False,
 ) -> Examples:
     """Labelled images to train on. By default, digits: keep ``odd``, hide ``five_or_more``.
 
@@ -85,6 +88,7 @@ def load_images(
         seed: Draws the parts of the split that the data does not state.
         skip_bad: Leave out and count unreadable files.
         progress: Called with a task's name, how much is done and the total.
+        on_every_host: States that every host makes this call, so that each decodes only a share.
     """
     name = "digits" if data is None else str(data)
     if name == "digits":
@@ -102,6 +106,7 @@ def load_images(
         seed=seed,
         skip_bad=skip_bad,
         progress=progress,
+        hosts=hosts.AllHosts() if on_every_host and jax.process_count() > 1 else None,
     )
     return Examples(
         Path(name).resolve().stem,

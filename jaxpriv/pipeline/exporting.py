@@ -1,13 +1,16 @@
 """A finished run as a client and a server that need nothing of jaxpriv."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxpriv.models.layers import on_any_platform
 from jaxpriv.pipeline.model import Model, load_model, pixel_features
 from jaxpriv.release import standalone
 from jaxpriv.runs.outputs import Output, check_out_folder
@@ -41,8 +44,9 @@ def _client(model: Model) -> dict[str, bytes]:
 
     def client(inputs: jax.Array, draws: Any = None) -> jax.Array:
         if model.preparation is not None:
-            features = pixel_features(model.config, model.weights["encoder"], inputs)
-            inputs = features - mean.astype(np.float32)
+            variables = jax.tree.map(jnp.asarray, model.weights["encoder"])  # One copy for all.
+            encode = functools.partial(pixel_features, model.config, variables)
+            inputs = on_any_platform(encode, inputs) - mean.astype(np.float32)
         return model.release(inputs / scale.astype(np.float32), draws)
 
     kind = (

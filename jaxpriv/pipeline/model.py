@@ -1,8 +1,8 @@
 """A trained run in use: inputs to templates, and templates to labels."""
 
-import functools
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from jaxpriv.models.batching import (
     require_rows,
     standardise,
 )
+from jaxpriv.models.precision import in_float32
 from jaxpriv.models.resnet import ResNet
 from jaxpriv.pipeline.decisions import OF_OTHER_WEIGHTS, digest_of, stored_decision
 from jaxpriv.release import code as codes
@@ -34,6 +35,7 @@ from jaxpriv.training import defence
 _REFUSAL = "This run did not pass, and may not be used to share anything. "
 
 
+@in_float32
 def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Array:
     """The frozen encoder's features, in float32 on every platform.
 
@@ -41,17 +43,20 @@ def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Arr
     """
     encoder = ResNet(config.encoder.architecture)
     views = [pixels, pixels[:, :, ::-1]] if config.encoder.augmentation.flip else [pixels]
-    with jax.default_matmul_precision("highest"):
-        return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
+    return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
 
 
 _pixel_features = jax.jit(pixel_features, static_argnums=0)
 
 
-def encode_pixels(config: Config, variables: Any, batches: Iterable[np.ndarray]) -> np.ndarray:
-    """`pixel_features` of all the batches."""
-    encode = functools.partial(_pixel_features, config, jax.device_put(variables))
-    return map_batches(encode, batches)
+def encode_pixels(
+    config: Config, variables: Any, batches: Iterable[np.ndarray], devices: Sequence[Any] = ()
+) -> np.ndarray:
+    """`pixel_features` of all the batches, which go to this host's devices in turn."""
+    if not devices:  # A CPU's devices share its cores.
+        devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
+    copies = itertools.cycle(jax.device_put(variables, device) for device in devices)
+    return map_batches(lambda x: _pixel_features(config, next(copies), x), batches, len(devices))
 
 
 @dataclass(frozen=True)

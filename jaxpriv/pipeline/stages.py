@@ -215,7 +215,7 @@ def _fit_config(
 def _encode(
     config: Config, variables: Any, images: np.ndarray, devices: Devices, progress: Progress | None
 ) -> np.ndarray:
-    """The features of all images, of which each host encodes its share."""
+    """The features of all images, of which each device encodes its share."""
 
     def batches(rows: np.ndarray) -> Iterator[np.ndarray]:
         done = 0
@@ -226,5 +226,7 @@ def _encode(
                 progress("Encoding", done, len(rows))
 
     return hosts.map_rows(
-        lambda rows: encode_pixels(config, variables, batches(rows)), len(images), devices
+        lambda rows: encode_pixels(config, variables, batches(rows), hosts.own(devices)),
+        len(images),
+        devices,
     )

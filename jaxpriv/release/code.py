@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpriv.models.precision import in_float32
+
 MOST_WORDS = 1024
 MOST_COUNTS = 2**24  # Combinations × private classes × words.
 _SUREST_LOG_ODDS = 8.0
@@ -80,6 +82,7 @@ def label_chances(
 
 
 @jax.jit
+@in_float32
 def chances(
     code: Code, features: Float[Array, "n d"], logits: Sequence[Float[Array, "n _"]]
 ) -> Float[Array, "n words"]:

@@ -25,9 +25,7 @@ class Coder(NamedTuple):
 
     @jax.jit
     def chances(self, features: Float[Array, "n d"]) -> Float[Array, "n words"]:
-        # An accelerator's default products would make these differ from the certified ones.
-        with jax.default_matmul_precision("highest"):
-            return codes.chances(self.code, features, self.reader.logits(features))
+        return codes.chances(self.code, features, self.reader.logits(features))
 
     @jax.jit
     def templates(self, features: Float[Array, "n d"], draws: Float[Array, " n"]) -> Array:

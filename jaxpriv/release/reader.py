@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxpriv.config import DefenceConfig
 from jaxpriv.models.batching import in_batches, map_batches
+from jaxpriv.models.precision import in_float32
 from jaxpriv.training.defence import classifier
 from jaxpriv.training.devices import run_steps
 from jaxpriv.training.stages import Stage
@@ -25,6 +26,7 @@ class Reader:
     params: Any
     classes: tuple[int, ...] = field(metadata={"static": True})
 
+    @in_float32
     def logits(self, features: Float[Array, "n d"]) -> list[Array]:
         model = classifier(DefenceConfig("certified"), self.classes)
         return model.apply({"params": self.params}, features)  # type: ignore[return-value]

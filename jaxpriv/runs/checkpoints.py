@@ -11,8 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxpriv.errors import JaxprivError
-from jaxpriv.runs.places import first_line, in_bucket
+from jaxpriv.runs.places import first_line, in_bucket, kind_of_fault
 
 
 class Checkpoints:
@@ -58,8 +57,9 @@ class Checkpoints:
 
     def restore(self, like: Any = None) -> Any:
         """The latest tree, or None. It has the structure of ``like``, or else nested dicts."""
-        if (step := self._manager.latest_step()) is None:
-            return None
+        with self._naming_failure("read"):
+            if (step := self._manager.latest_step()) is None:
+                return None
         empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
         args = ocp.args.PyTreeRestore() if like is None else ocp.args.StandardRestore(empty)
         with self._naming_failure("read"):
@@ -70,6 +70,6 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # Orbax passes on a disk's faults as many kinds of error.
-            raise JaxprivError(
+            raise kind_of_fault(self._folder, error, exists=verb != "read")(
                 f"The checkpoint in {self._folder} cannot be {verb}: {first_line(error)}"
             ) from error

@@ -43,7 +43,7 @@ class Lease:
     def __init__(self, folder: Path) -> None:
         import tensorstore
 
-        self._folder = folder
+        self._folder, self._holder = folder, secrets.token_hex().encode()
         self._writing, self._closing = threading.Lock(), threading.Event()
         with reaching(folder):
             self._store = tensorstore.KvStore.open(f"{folder}/").result()
@@ -53,13 +53,13 @@ class Lease:
                 time.sleep(_SECONDS_PER_RENEWAL)
                 if self._store.read(NAME).result().stamp.generation != self._version:
                     raise _in_use(folder)
-        if not self._replace(secrets.token_hex()):
+        if not self._replace(self._holder + secrets.token_hex().encode()):
             raise _in_use(folder)
         self._renewing = threading.Thread(target=self._renew, daemon=True)
         self._renewing.start()
 
     def confirm(self) -> None:
-        if not self._replace(secrets.token_hex()):
+        if not self._replace(self._holder + secrets.token_hex().encode()):
             raise JaxprivError(f"Another run took over {self._folder} while this one was stalled.")
 
     def close(self) -> None:
@@ -73,11 +73,20 @@ class Lease:
             with contextlib.suppress(JaxprivError):  # The next write to the run reports it.
                 self.confirm()
 
-    def _replace(self, content: str | None) -> bool:
+    def _replace(self, content: bytes | None) -> bool:
         with self._writing, reaching(self._folder):
-            version = self._store.write(NAME, content, if_equal=self._version).result().generation
-            self._version = version or self._version
-        return bool(version)
+            while True:
+                written = self._store.write(NAME, content, if_equal=self._version).result()
+                if written.generation:
+                    self._version = written.generation
+                    return True
+                # If a reply was lost, the version that stands in the way is this holder's own.
+                found = self._store.read(NAME).result()
+                if found.state != "value" or not found.value.startswith(self._holder):
+                    return False
+                self._version = found.stamp.generation
+                if found.value == content:
+                    return True
 
 
 def _in_use(folder: Path) -> JaxprivError:

@@ -10,8 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from jaxpriv.errors import JaxprivError
+from jaxpriv.errors import JaxprivError, TransientError
 from jaxpriv.runs.outputs import replace_files
+
+_REFUSAL = re.compile(
+    r"Forbidden|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|DATA_LOSS"
+    r"|[Cc]redentials|, 40[013]$"
+)
 
 
 def locate(place: str | Path) -> Path:
@@ -48,7 +53,19 @@ def reaching(place: Path) -> Iterator[None]:
     except Exception as error:
         if not in_bucket(place):
             raise
-        raise JaxprivError(f"{place} cannot be used: {first_line(error)}") from error
+        raise kind_of_fault(place, error)(f"{place} cannot be used: {first_line(error)}") from error
+
+
+def kind_of_fault(place: Path, error: Exception, *, exists: bool = False) -> type[JaxprivError]:
+    """A bucket's fault is taken to pass, unless it is a refusal.
+
+    Args:
+        exists: The bucket has answered before, so "not found" is of a step that was made twice.
+    """
+    text = re.sub(r"gs://\S+|b/\S+", "", str(error))
+    is_absent = isinstance(error, FileNotFoundError) or "NOT_FOUND" in text
+    lasts = not in_bucket(place) or _REFUSAL.search(text) or (is_absent and not exists)
+    return JaxprivError if lasts else TransientError
 
 
 def first_line(error: BaseException) -> str:

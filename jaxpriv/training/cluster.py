@@ -3,12 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxpriv.errors import JaxprivError
+from jaxpriv.errors import JaxprivError, TransientError
 
 # After so long without a sign of life from a host, the runtime ends the others.
 _SECONDS_UNTIL_DEAD = 60
@@ -26,6 +28,8 @@ def runtime_options(
     # JAX sets this on import where it finds TPU chips, which it does without a network.
     if "TPU_ML_PLATFORM" in environment and environment.get("JAX_PLATFORMS") != "cpu":
         listed = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES"))
+        if (file := environment.get("TPU_PROCESS_ADDRESSES_PATH")) and Path(file).is_file():
+            listed = Path(file).read_text()
         if listed is not None:
             return {"cluster_detection_method": "gketpu"} if "," in listed else None
         if "TPU_SKIP_MDS_QUERY" not in environment:
@@ -34,26 +38,47 @@ def runtime_options(
     if "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
         options: dict[str, Any] = {"cluster_detection_method": "slurm"}
         has_own_node = environment["SLURM_NTASKS"] == environment.get("SLURM_STEP_NUM_NODES")
-        if has_own_node and "JAX_LOCAL_DEVICE_IDS" not in environment:
-            options["local_device_ids"] = []  # All of the node's GPUs, where JAX would take one.
+        # JAX asks for GPU number SLURM_LOCALID, but --gpus-per-task shows each task only its own.
+        shown = len(environment.get("CUDA_VISIBLE_DEVICES", "").split(","))
+        per_task = environment.get("SLURM_GPUS_PER_TASK", "0").rpartition(":")[2]
+        has_own_gpus = shown <= max(int(per_task), "CUDA_VISIBLE_DEVICES" in environment)
+        if (has_own_node or has_own_gpus) and "JAX_LOCAL_DEVICE_IDS" not in environment:
+            options["local_device_ids"] = []  # All that it sees, where JAX would take one.
         return options
     return None
 
 
 def join(
-    coordinator: str | None = None, hosts: int | None = None, host_id: int | None = None
+    coordinator: str | None,
+    hosts: int | None,
+    host_id: int | None,
+    give_up: Callable[[TransientError], None],
 ) -> None:
-    """Waits for the other hosts, if there are any. Call it before the first computation."""
+    """Waits for the other hosts, if there are any. Call it before the first computation.
+
+    Args:
+        give_up: Ends the process, from another thread, if a host never comes.
+    """
     options = runtime_options(coordinator, hosts, host_id, os.environ)
     if options is None or jax.distributed.is_initialized():
         return
     print(f"Waiting up to {_SECONDS_TO_ASSEMBLE} s for the other hosts.", file=sys.stderr)
     # JAX's own handler would swallow SIGTERM wherever no training loop is polling it.
     jax.config.update("jax_enable_preemption_service", False)
+    advice = (
+        f"The hosts did not all come within {_SECONDS_TO_ASSEMBLE} s. Start the same command on "
+        "each, with a --host-id of its own, and check that they reach host 0's address and port."
+    )
+    # JAX's own time limit aborts the process, and so would host 0's leaving before the others.
+    watchdog = threading.Timer(
+        _SECONDS_TO_ASSEMBLE * (1 if host_id else 1.2), give_up, [TransientError(advice)]
+    )
+    watchdog.daemon = True
+    watchdog.start()
     try:
         jax.distributed.initialize(
             **options,
-            initialization_timeout=_SECONDS_TO_ASSEMBLE,
+            initialization_timeout=2 * _SECONDS_TO_ASSEMBLE + 60,
             heartbeat_timeout_seconds=_SECONDS_UNTIL_DEAD,
         )
     except (ValueError, RuntimeError) as error:
@@ -61,6 +86,8 @@ def join(
             f"The hosts could not find each other: {error} Pass --coordinator, --hosts and "
             "--host-id, or --hosts 1 on a machine that works alone."
         ) from error
+    finally:
+        watchdog.cancel()
 
 
 def _from_flags(coordinator: str | None, hosts: int | None, host_id: int | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from jaxpriv import losses
 from jaxpriv.config import Config, DefenceConfig
 from jaxpriv.data.augment import draw_rows
 from jaxpriv.models.heads import Adversary, Classifier, Obfuscator
+from jaxpriv.models.precision import in_float32
 from jaxpriv.training.state import (
     Batch,
     Columns,
@@ -32,12 +33,14 @@ _DEPENDENCE = {
 }
 
 
-@jax.jit(static_argnums=0)
-def obfuscate(settings: DefenceConfig, params: Any, features: Float[Array, "n d"]) -> Any:
+def _obfuscate(settings: DefenceConfig, params: Any, features: Float[Array, "n d"]) -> Any:
     """Standardised features to templates. With no obfuscator they are the same."""
     if not settings.obfuscates:
         return features
     return Obfuscator(settings.template_size).apply({"params": params["obfuscator"]}, features)
+
+
+obfuscate = jax.jit(in_float32(_obfuscate), static_argnums=0)
 
 
 def classifier(settings: DefenceConfig, classes: tuple[int, ...]) -> Classifier:
@@ -46,6 +49,7 @@ def classifier(settings: DefenceConfig, classes: tuple[int, ...]) -> Classifier:
 
 
 @jax.jit(static_argnums=(0, 1))
+@in_float32
 def best_classes(
     settings: DefenceConfig, classes: tuple[int, ...], params: Any, templates: Float[Array, "n d"]
 ) -> Int[Array, "n targets"]:
@@ -86,7 +90,7 @@ def init(
     if settings.obfuscates:
         obfuscator = Obfuscator(settings.template_size)
         params["obfuscator"] = obfuscator.init(keys[0], batch["features"])["params"]
-    templates = obfuscate(settings, params, batch["features"])
+    templates = _obfuscate(settings, params, batch["features"])
     model = classifier(settings, read_classes(settings, columns))
     params["classifier"] = model.init(keys[1], templates)["params"]
     if settings.hides_attribute:
@@ -121,7 +125,7 @@ def make_step(
         return cross_entropies(logits, batch["private"])
 
     def defender(batch: Batch, params: Any) -> tuple[Array, Metrics]:
-        templates = obfuscate(settings, params, batch["features"])
+        templates = _obfuscate(settings, params, batch["features"])
         loss = target_loss(params, templates, batch)
         metrics = {"target_loss": loss}
         if settings.hides_input:
@@ -141,7 +145,7 @@ def make_step(
         return loss, metrics | {"loss": loss}
 
     def readers(batch: Batch, params: Any) -> tuple[Array, Metrics]:
-        templates = obfuscate(settings, params, batch["features"])
+        templates = _obfuscate(settings, params, batch["features"])
         adversary = adversary_losses(params, templates, batch).mean()
         return adversary + target_loss(params, templates, batch), {"adversary_loss": adversary}
 

@@ -3,6 +3,7 @@
 The devices may be those of several hosts, each of which then makes the same calls.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -66,9 +67,8 @@ def run_steps(
     state = _replicate(state, own)
     if not resident:
         call = _compile(lambda state, _, batch: step(state, batch), devices)
-        for done, batch in enumerate(
-            batches.stream(start, stage.steps, host, host_count), start + 1
-        ):
+        streamed = batches.stream(start, stage.steps, host, host_count)
+        for done, batch in enumerate(_sent_ahead(streamed, devices), start + 1):
             state, metrics = call(state, None, batch)
             yield done, state, metrics
         return
@@ -100,8 +100,27 @@ def run_steps(
         # A run that streamed its data on other devices may have stopped within an epoch.
         steps = range(first, min(first + length, stage.steps))
         positions = np.column_stack([batches.positions(i, host, host_count) for i in steps])
-        state, metrics = call(state, data, positions if stage.scan else positions[:, 0])
+        state, metrics = call(
+            state, data, _split(positions if stage.scan else positions[:, 0], devices)
+        )
         yield steps.stop, state, metrics
+
+
+def _split(rows: Any, devices: Devices) -> Any:
+    """With a leading axis for this host's devices, if there are several in all."""
+    own = len(hosts.own(devices))
+    if len(devices) == 1:
+        return rows
+    return jax.tree.map(lambda a: a.reshape(own, len(a) // own, *a.shape[1:]), rows)
+
+
+def _sent_ahead(batches: Iterator[Any], devices: Devices) -> Iterator[Any]:
+    """Each batch starts for its devices before the step of the one before it is launched."""
+    own = hosts.own(devices)
+    by_device = jax.NamedSharding(jax.sharding.Mesh(np.array(own), (AXIS,)), jax.P(AXIS))
+    place = by_device if len(devices) > 1 else own[0]
+    sent = (jax.device_put(_split(batch, devices), place) for batch in batches)
+    return (batch for batch, _ in itertools.pairwise(itertools.chain(sent, [None])))
 
 
 def _replicate(tree: Any, devices: Devices) -> Any:
@@ -110,19 +129,18 @@ def _replicate(tree: Any, devices: Devices) -> Any:
 
 
 def _compile(function: Callable, devices: Devices) -> Callable:
-    """For ``function(state, shared, rows)``: each device gets its part of ``rows``."""
+    """For ``function(state, shared, rows)``: each device gets its part of ``rows``, split."""
     if len(devices) == 1:
         return jax.jit(function, donate_argnums=0)
     mapped = jax.pmap(
         function, AXIS, in_axes=(None, None, 0), out_axes=None, devices=devices, donate_argnums=0
     )
 
-    def call(state: State, shared: Any, rows: Any) -> tuple[State, Metrics]:
-        parts = jax.tree.map(lambda a: a.reshape(own, len(a) // own, *a.shape[1:]), rows)
+    def call(state: State, shared: Any, parts: Any) -> tuple[State, Metrics]:
         # CPU devices share threads, so a later step could starve an earlier one's collective.
         state = jax.block_until_ready(state) if on_cpu else state
         with hosts.compiling_alike(devices):
             return mapped(state, shared, parts)
 
-    own, on_cpu = len(hosts.own(devices)), devices[0].platform == "cpu"
+    on_cpu = devices[0].platform == "cpu"
     return call

@@ -5,7 +5,7 @@ collectives have time limits and cannot be interrupted.
 """
 
 import contextlib
-import itertools
+import dataclasses
 import json
 import math
 import time
@@ -14,19 +14,48 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state  # The store has no public name.
 
+from jaxpriv import errors
 from jaxpriv.errors import JaxprivError
 from jaxpriv.runs.places import first_line
+from jaxpriv.training.faults import explain
 from jaxpriv.training.signals import Stopped
 
 AXIS = "batch"
-_FAILURES = "jaxpriv/failures"
 _LONGEST_PAUSE = 0.2
 _BYTES_PER_GATHER = 2**28
-_rounds = itertools.count()
 
 Devices = Sequence[Any]
+
+
+@dataclasses.dataclass
+class _Count:
+    """Each outermost `together` is a job of its own, which no earlier failure reaches."""
+
+    job: int = 0
+    exchanges: int = 0
+    depth: int = 0
+
+    def key(self, name: object) -> str:
+        return f"jaxpriv/{self.job}/{name}"
+
+
+_count = _Count()
+
+
+def _store() -> Any:
+    """The key-value store of JAX's distributed runtime, which has no public name."""
+    try:
+        from jax._src.distributed import global_state
+
+        store: Any = global_state.client
+        _ = store.key_value_set, store.key_value_dir_get, store.key_value_delete
+    except (ImportError, AttributeError) as error:
+        raise JaxprivError(
+            f"A run on several hosts needs a part of JAX that jax {jax.__version__} has moved "
+            f"({error}). Install jax 0.12 or earlier, or a later jaxpriv."
+        ) from error
+    return store
 
 
 def is_leader() -> bool:
@@ -63,20 +92,22 @@ def exchange(value: Any = None) -> list[Any]:
     """
     if jax.process_count() == 1:
         return [value]
-    store: Any = global_state.client
-    host, number = jax.process_index(), next(_rounds)
-    store.key_value_set(f"jaxpriv/{number}/{host:06}", json.dumps(value))
+    store, host, number = _store(), jax.process_index(), _count.exchanges
+    _count.exchanges += 1
+    store.key_value_set(_count.key(f"{number}/{host:06}"), json.dumps(value))
     began = time.monotonic()
     while True:
         # In this order, so that a failure that follows this exchange does not cut it short.
-        failures = store.key_value_dir_get(_FAILURES)
-        if len(found := store.key_value_dir_get(f"jaxpriv/{number}")) == jax.process_count():
+        failures = store.key_value_dir_get(_count.key("failures"))
+        if len(found := store.key_value_dir_get(_count.key(number))) == jax.process_count():
             break
         for _, failure in failures:
-            signal_number, message = json.loads(failure)
-            raise Stopped(signal_number, message) if signal_number else JaxprivError(message)
+            kind, message = json.loads(failure)
+            raise (
+                Stopped(kind, message) if isinstance(kind, int) else getattr(errors, kind)(message)
+            )
         time.sleep(min(_LONGEST_PAUSE, 1e-3 + (time.monotonic() - began) / 10))
-    store.key_value_delete(f"jaxpriv/{number - 1}/{host:06}")  # All have read it by now.
+    store.key_value_delete(_count.key(f"{number - 1}/{host:06}"))  # All have read it by now.
     return [json.loads(text) for _, text in sorted(found)]
 
 
@@ -88,29 +119,40 @@ def from_leader(compute: Callable[[], Any]) -> Any:
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Passes whatever ends this host on to the others, which raise it in their next `exchange`."""
+    _count.depth += 1
     try:
         yield
     except BaseException as error:
         if jax.process_count() > 1:
-            is_stop, host = isinstance(error, Stopped), jax.process_index()
-            cause = str(error) if isinstance(error, JaxprivError) else first_line(error)
-            message = str(error) if is_stop else f"Host {host} failed: {cause}"
-            store: Any = global_state.client
-            # The first to fail keeps the entry, and a dead leader may have taken the store along.
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
-                failure = json.dumps([getattr(error, "signal_number", 0), message])
-                store.key_value_set(f"{_FAILURES}/first", failure)
+            _tell_others(error)
         raise
+    finally:
+        _count.depth -= 1
+        if not _count.depth:
+            _count.job, _count.exchanges = _count.job + 1, 0
+
+
+def _tell_others(error: BaseException) -> None:
+    failure: tuple[int | str, str]
+    if isinstance(error, Stopped):
+        failure = error.signal_number, str(error)
+    else:
+        known = explain(error) or JaxprivError(first_line(error))
+        failure = type(known).__name__, f"Host {jax.process_index()} failed: {known}"
+    # The first to fail keeps the entry, and a dead leader may have taken the store along.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        _store().key_value_set(_count.key("failures/first"), json.dumps(failure))
 
 
 @contextlib.contextmanager
 def compiling_alike(devices: Devices) -> Iterator[None]:
-    """Keeps programs that span CPU hosts out of JAX's persistent cache.
+    """Keeps programs that span CPU or GPU hosts out of JAX's persistent cache.
 
-    Only the first host would find them there. A CPU program that was loaded orders its collectives
+    Only the first host would find them there. On a GPU it would then skip its share of the
+    autotuning, for which the others wait. A CPU program that was loaded orders its collectives
     otherwise than one just compiled, and between hosts they are matched by order alone.
     """
-    if devices[0].platform != "cpu" or place_among(devices)[1] == 1:
+    if devices[0].platform == "tpu" or place_among(devices)[1] == 1:
         yield
         return
     setting = "jax_persistent_cache_min_compile_time_secs"
@@ -139,7 +181,9 @@ def gather(part: np.ndarray, devices: Devices) -> jax.Array:
         devices=devices,
     )
     count = len(own(devices))
-    return jax.block_until_ready(joined(part.reshape(count, len(part) // count, *part.shape[1:])))
+    with compiling_alike(devices):
+        whole = joined(part.reshape(count, len(part) // count, *part.shape[1:]))
+    return jax.block_until_ready(whole)
 
 
 def agree(wish: bool, devices: Devices) -> bool:
@@ -167,3 +211,13 @@ def map_rows(
         piece = np.asarray(gather(part[start : start + length], devices))
         whole[:, start : start + length] = piece.reshape(hosts, -1, *part.shape[1:])
     return whole.reshape(-1, *part.shape[1:])[:rows]
+
+
+class AllHosts:
+    """What decoding needs to be shared, since it lies below this module."""
+
+    def exchange(self, value: Any) -> list[Any]:
+        return exchange(value)
+
+    def map_rows(self, function: Callable[[np.ndarray], np.ndarray], rows: int) -> np.ndarray:
+        return map_rows(function, rows, all_devices())

@@ -13,8 +13,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_compilations(folder: Path) -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    """Turns on JAX's persistent compilation cache, unless the user has placed it already.
+
+    Several GPU hosts go without: only the first would write it, and then skip its share of the
+    autotuning, for which the others wait.
+    """
+    if jax.distributed.is_initialized() and jax.default_backend() == "gpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -92,7 +92,7 @@ def test_b6_columns_go_by_title_and_rows_by_name(tmp_path, capsys):
 
 def test_a_finished_run_is_not_trained_again(home, capsys):
     before = contents(home / "run/checkpoints")
-    assert jaxpriv(home, f"{SHORT} --out run") == 0
+    assert jaxpriv(home, f"{SHORT} --backend xla --out run") == 0  # D12: it began with "auto".
     assert contents(home / "run/checkpoints") == before
     assert "Leak of secret" in capsys.readouterr().out
 

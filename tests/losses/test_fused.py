@@ -105,10 +105,16 @@ def test_a_kernel_that_cannot_run_says_so():
 
 @needs_recent_jax
 @pytest.mark.parametrize(
-    ("card", "n", "fused"),
-    [("cpu", 8192, True), ("cpu", 1024, False), ("NVIDIA H100", 8192, False)],
+    ("card", "n", "version", "fused"),
+    [
+        ("cpu", 8192, jax.__version_info__, True),
+        ("cpu", 1024, jax.__version_info__, False),
+        ("NVIDIA H100", 8192, jax.__version_info__, False),
+        ("cpu", 8192, (0, 1, 0), False),  # D12
+    ],
 )
-def test_auto_takes_the_kernel_only_where_it_was_measured(card, n, fused, monkeypatch):
+def test_auto_takes_the_kernel_only_where_it_was_measured(card, n, version, fused, monkeypatch):
+    monkeypatch.setattr("jaxpriv.kernels.backends.MEASURED_JAX", version[:3])
     monkeypatch.setattr("jaxpriv.kernels.backends.MEASURED_CARD", card)
     jax.clear_caches()
     shapes = jax.ShapeDtypeStruct((n, 128), jnp.bfloat16), jax.ShapeDtypeStruct((n,), jnp.int32)

@@ -21,7 +21,11 @@ class _Handler(BaseHTTPRequestHandler):
     def handle_request(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.turn:
-            status, content, headers = self.answer(self.command, self.path, body)
+            fault = self.server.fault(self.command, self.path, body)
+            if fault != "fail":
+                status, content, headers = self.answer(self.command, self.path, body)
+            if fault:  # Otherwise the reply is lost, after the work is done.
+                status, content, headers = 503, {"error": {"code": 503, "message": "Later."}}, {}
         content = json.dumps(content).encode() if isinstance(content, dict) else content
         self.send_response(status)
         for name, value in {"Content-Length": len(content), **headers}.items():
@@ -115,18 +119,20 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serve():
-    """Yields the bucket's objects, and an environment in which no client looks anywhere else."""
+def serve(fault=lambda method, path, body: None):
+    """Yields the bucket's objects, and an environment in which no client looks anywhere else.
+
+    ``fault`` returns "fail" or "lose" for a request that is to be answered with an error.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         address = f"127.0.0.1:{server.server_port}"
-        server.url, server.objects = f"http://{address}", {}
+        server.url, server.objects, server.fault = f"http://{address}", {}, fault
         server.turn, server.generations = threading.Lock(), itertools.count(1)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {
             "STORAGE_EMULATOR_HOST": server.url,
             "TENSORSTORE_GCS_HTTP_URL": server.url,
             "TENSORSTORE_GCS_BACKEND": "gcs",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "EPATH_USE_TF": "false",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             # A missing file ends the search for credentials.
@@ -143,10 +149,14 @@ def serve():
 
 
 def anonymous():
-    """For a process that uses the stand-in. It also waits less for a dead run's lease."""
+    """For a process that uses the stand-in. It also waits less, for a lease and between tries."""
+    import asyncio
+
     import fsspec
 
     from jaxpriv.runs import locks
 
     fsspec.config.conf["gcs"] = {"token": "anon"}
+    sleep = asyncio.sleep
+    asyncio.sleep = lambda seconds: sleep(seconds / 1000)
     locks._SECONDS_PER_RENEWAL = 0.2

@@ -68,3 +68,52 @@ def test_an_early_failure_gets_one_message_and_leaves_nothing(home, storage, opt
     assert host.status() == 2, host.output
     assert cause in host.output and "Traceback" not in host.output
     assert not objects
+
+
+@pytest.mark.parametrize("kind", ["fail", "lose"])
+def test_d5_a_run_outlives_a_fault_at_every_request(home, kind):
+    met = set()
+
+    def at_first_try(method, path, body):
+        request = method, path, body if ".lock" in path else b""
+        is_new = request not in met
+        met.add(request)
+        return kind if is_new else None
+
+    with bucket.serve(at_first_try) as (objects, environment):
+        command = f"{ON_FEATURES} --epochs 2 --out gs://{bucket.NAME}/run"
+        for _ in range(3):  # As pod.sh relaunches.
+            host = Host(command, home, environment=environment, prepare=bucket.anonymous)
+            if host.status() != 3:
+                break
+        host.succeed()
+        assert "run/report.html" in objects and len(met) > 50
+
+
+def test_d5_an_outage_is_a_fault_that_will_pass(home):
+    def of_records(method, path, body):
+        return "fail" if "run.json" in path else None
+
+    with bucket.serve(of_records) as (_, environment):
+        host = Host(COMMAND, home, environment=environment, prepare=bucket.anonymous)
+        assert host.status() == 3 and "cannot be used" in host.output, host.output
+
+
+def test_d14_the_default_defence_runs_on_two_hosts_in_a_bucket(storage, tmp_path):
+    objects, environment = storage
+    rng = np.random.default_rng(0)
+    codes = rng.integers(2, size=(2000, 2))
+    np.save(tmp_path / "x.npy", 9 * codes + rng.normal(size=codes.shape))
+    np.savetxt(tmp_path / "y.csv", codes, "%d", ",", header="y,s", comments="")
+    command = (
+        "train --features x.npy --labels y.csv --target y --private s --one-row-per-person "
+        "--epochs 20 --out gs://runs/run"
+    )
+    options = {"environment": environment, "prepare": bucket.anonymous}
+    for host in start_pod([command] * 2, tmp_path, **options):
+        host.succeed()
+    figures = json.loads(objects["run/audit.json"][1])
+    assert figures["passed"] and 0.5 < figures["private"]["s"]["bound"] <= 0.6
+    assert figures["target"]["y"]["accuracy"] > 0.95
+    Host("encode gs://runs/run x.npy --keep-order --out t.npy", tmp_path, **options).succeed()
+    assert np.mean(np.load(tmp_path / "t.npy")[:, 1] == codes[:, 0]) > 0.95

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import sys
+import time
 
 import pytest
 
@@ -14,8 +16,13 @@ ENDLESS = f"{ON_FEATURES} --epochs 100000"
 
 def stream_the_encoders_data():
     """The defence's stays on the devices, so one run covers both ways of feeding them."""
+    from jaxpriv.data import decoding
     from jaxpriv.training import devices
 
+    prepare = decoding.prepare_images
+    decoding.prepare_images = lambda files, how: (
+        print("decoded\n" * len(files)) or prepare(files, how)
+    )
     limits = iter([0, 2**30])
     devices.resident_limit = lambda device: next(limits)
 
@@ -24,7 +31,8 @@ def stream_the_encoders_data():
 def runs(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     command = f"{ON_IMAGES} --checkpoint-every 0 --out {folder}"
-    pod = start_pod([f"{command}/pod"] * 2, home, 2, prepare=stream_the_encoders_data)
+    options = {"prepare": stream_the_encoders_data, "environment": {"JAXPRIV_CACHE": str(folder)}}
+    pod = start_pod([f"{command}/pod"] * 2, home, 2, **options)
     for host in pod:
         host.succeed()
     Host(f"{command}/alone", home, 4).succeed()
@@ -40,6 +48,12 @@ def test_two_hosts_of_two_devices_train_as_one_of_four(runs):
         assert one.pop("rows_per_second") > 0 < other.pop("rows_per_second")
         assert one.pop("stage") == other.pop("stage")
         assert one == pytest.approx(other, rel=1e-3, abs=1e-4)
+
+
+def test_each_host_decodes_its_share(runs):
+    assert [host.output.count("decoded") for host in runs[2]] == [56, 56]  # Of 111.
+    pod, alone = (json.loads((run / "run.json").read_text())["data"] for run in runs[:2])
+    assert pod["fingerprint"] == alone["fingerprint"]
 
 
 def test_the_audit_counts_each_row_once(runs):
@@ -98,6 +112,60 @@ def gather_rows_and_leave():
 def test_each_host_computes_its_share_and_gets_every_row_once(home):
     for host in start_pod([ENDLESS] * 2, home, 2, prepare=gather_rows_and_leave):
         host.succeed()
+
+
+def fail_once_and_go_on():
+    """Replaces the command by two jobs in one process, of which the first fails."""
+    from jaxpriv import cli
+    from jaxpriv.errors import TransientError
+    from jaxpriv.training import cluster, hosts
+
+    def main():
+        cluster.join(sys.argv[-5], 2, int(sys.argv[-1]), print)
+        with pytest.raises(TransientError, match="an outage"), hosts.together():
+            if hosts.is_leader():
+                raise TransientError("an outage")
+            hosts.exchange()
+        time.sleep(0.3 * hosts.is_leader())
+        with hosts.together():
+            assert hosts.exchange(hosts.is_leader()) == [True, False]
+
+    cli.main = main
+
+
+def test_d8_an_earlier_failure_does_not_end_a_later_job(home):
+    for host in start_pod(["train"] * 2, home, prepare=fail_once_and_go_on):
+        host.succeed()
+
+
+def run_out_of_memory():
+    import jax
+
+    from jaxpriv.training import hosts, loop
+
+    def fit(*arguments, **options):
+        if not hosts.is_leader():
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Error allocating device buffer")
+        hosts.exchange()
+
+    loop.fit = fit
+
+
+def test_d6_out_of_memory_is_not_blamed_on_a_dead_host(home, tmp_path):
+    for host in start_pod([f"{ENDLESS} --out {tmp_path}"] * 2, home, prepare=run_out_of_memory):
+        assert host.status() == 4 and "smaller --batch-size" in host.output, host.output
+
+
+def wait_briefly():
+    from jaxpriv.training import cluster
+
+    cluster._SECONDS_TO_ASSEMBLE = 2
+
+
+def test_d7_a_host_that_never_comes_gets_advice(home):
+    flags = f"--coordinator 127.0.0.1:{free_port()} --hosts 3 --host-id"
+    for host in [Host(f"{ENDLESS} {flags} {i}", home, prepare=wait_briefly) for i in (1, 0)]:
+        assert host.status() == 3 and "did not all come within 2 s" in host.output, host.output
 
 
 def start_under_slurm(command, home):

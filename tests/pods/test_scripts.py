@@ -1,74 +1,13 @@
 """tpu_scripts/ against a recording stand-in. experiments/pod_flags.py checks the flags' names."""
 
-import json
-import os
-import shlex
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-SCRIPTS = Path(__file__).parents[2] / "tpu_scripts"
-AWKWARD = ["--target", 'it\'s a $(touch gotcha) `b` "c"; *', "--private", "é\nf", "--group", ""]
-SETTINGS = f"""
-NAME=a PROJECT=p ZONE=us-east5-b BUCKET=gs://bucket SPOT=true POLL_SECONDS=0.05
-ACCELERATOR_TYPE=v6e-8 MACHINE_TYPE=ct6e-standard-4t TOPOLOGY=2x4 HOSTS=2
-DATA=("my photos/" labels.csv) TRAIN=({shlex.join(AWKWARD)})
-"""
+from tests.pods.cloud import AWKWARD, Cloud
+
 both_routes = pytest.mark.parametrize("route", ["tpu-api", "compute"])
 pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="The hosts' part is for Linux.")
-
-
-class Cloud:
-    def __init__(self, folder):
-        self.folder, self.home = folder / "cloud", folder / "my home"
-        for name in (self.folder / "bin", self.folder / "bucket", self.home / "my photos"):
-            name.mkdir(parents=True)
-        for name in ("my photos/1.png", "labels.csv"):
-            (self.home / name).touch()
-        stand_in = shlex.join(
-            [sys.executable, "-IS", str(Path(__file__).with_name("fake_cloud.py"))]
-        )
-        for program in ("gcloud", "uv", "jaxpriv"):
-            self.arrange(f"bin/{program}", "#!/bin/bash", f'exec {stand_in} {program} "$@"')
-            (self.folder / "bin" / program).chmod(0o755)
-        self.arrange("calls")
-        self.set("")
-
-    def set(self, settings):
-        (self.home / "pod-settings.sh").write_text(SETTINGS + settings)
-
-    def arrange(self, name, *lines):
-        (self.folder / name).write_text("".join(f"{line}\n" for line in lines))
-
-    def pod(self, command, status=0):
-        path = f"{self.folder}/bin:{os.environ['PATH']}"
-        done = subprocess.run(
-            [SCRIPTS / "pod.sh", *command.split()],
-            cwd=self.home,
-            env=os.environ | {"CLOUD": str(self.folder), "PATH": path},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == status, done.stderr
-        # Whatever happens, the user is told of a slice that is left.
-        left = {"queued-resources", "instance-groups"} & set(self.resources)
-        assert "BILLING" in done.stderr or not left
-        return done.stdout + done.stderr
-
-    def calls(self, program):
-        entries = map(json.loads, (self.folder / "calls").read_text().splitlines())
-        return [entry for entry in entries if entry["program"] == program]
-
-    def count(self, text):
-        return sum(text in " ".join(call["arguments"]) for call in self.calls("gcloud"))
-
-    @property
-    def resources(self):
-        return [path.name for path in self.folder.glob("resources/*")]
 
 
 @pytest.fixture
@@ -79,7 +18,7 @@ def cloud(tmp_path):
 @both_routes
 def test_a_run_outlives_preemptions_and_leaves_nothing_to_pay_for(cloud, route):
     cloud.set(f"ROUTE={route}")
-    cloud.arrange("waits", "once")
+    cloud.arrange("states", "ACCEPTED", "PROVISIONING")
     cloud.arrange(
         "faults", "fail --command=true", "preempt host.sh install", "preempt host.sh state"
     )
@@ -88,7 +27,9 @@ def test_a_run_outlives_preemptions_and_leaves_nothing_to_pay_for(cloud, route):
     assert cloud.count("--spot") + cloud.count("--provisioning-model=SPOT") == 3
     assert not cloud.resources and "BILLING" not in said
     assert "gcloud storage rm --recursive gs://bucket/a" in said
-    (fetched,) = cloud.home.glob("runs/a-*/report.html")
+    (fetched,) = cloud.fetched
+    assert [path.name for path in fetched.parent.glob("checkpoints/*")] == ["model"]  # D2
+    assert not (fetched.parent / ".lock").exists()
     assert fetched.parent.stat().st_mode & 0o077 == 0
 
     jobs = cloud.calls("jaxpriv")[-2:]
@@ -99,29 +40,64 @@ def test_a_run_outlives_preemptions_and_leaves_nothing_to_pay_for(cloud, route):
         assert sorted(job["place"] for job in jobs) == [["host-a:8476", "2", i] for i in "01"]
 
 
-def test_a_crash_is_relaunched_on_the_same_slice_but_bad_input_is_not(cloud):
+@pytest.mark.parametrize("lasting", [2, 4, 70])
+def test_only_a_fault_that_will_pass_is_relaunched(cloud, lasting):
     cloud.set("SPOT=false")
-    cloud.arrange("host-a.statuses", 3, 2, 0)
-    cloud.arrange("host-b.statuses", 137, 2, 0)
-    cloud.pod("run", status=2)
+    cloud.arrange("host-a.statuses", 3, lasting, 0)
+    cloud.arrange("host-b.statuses", 134, 3, 0)
+    cloud.pod("run", status=lasting)
     assert len(cloud.calls("jaxpriv")) == 4 and cloud.count("queued-resources create") == 1
     assert not cloud.resources and not cloud.count("--spot")
 
 
+@both_routes
+@pytest.mark.parametrize("kind", ["fail", "lose"])
+def test_a_run_outlives_a_fault_at_every_call(cloud, route, kind):
+    cloud.set(f"ROUTE={route}")
+    cloud.arrange("faults", f"flaky-{kind} ")
+    cloud.pod("run")
+    assert cloud.fetched and not cloud.resources
+
+
 @pytest.mark.parametrize(
-    ("settings", "fault", "cause"),
+    ("settings", "fault", "status", "cause"),
     [
-        ("ROUTE=compute", "fail managed create", "The service failed"),
-        ("", "fail host.sh install", "The installation failed"),
-        ("MAX_RELAUNCHES=0", "preempt host.sh state", "Gave up after 0"),
-        ("WAIT_MINUTES=0", "fail --command=true", "not granted within 0"),
+        ("ROUTE=compute", "deny managed create", 2, "PERMISSION_DENIED"),
+        ("", "deny host.sh install", 2, "The installation failed"),
+        ("MAX_RELAUNCHES=0", "preempt host.sh state", 3, "Gave up after 0"),
+        ("WAIT_MINUTES=0", "fail --command=true", 2, "not granted within 0"),
     ],
 )
-def test_a_run_that_fails_deletes_what_it_made(cloud, settings, fault, cause):
+def test_a_run_that_fails_deletes_what_it_made(cloud, settings, fault, status, cause):
     cloud.set(settings)
     cloud.arrange("faults", fault)
-    assert cause in cloud.pod("run", status=2)
+    assert cause in cloud.pod("run", status=status)
     assert cloud.count(" create ") and not cloud.resources
+
+
+def test_d3_a_request_is_deleted_once_it_is_no_longer_provisioning(cloud):
+    cloud.set("WAIT_MINUTES=0")
+    cloud.arrange("states", *["PROVISIONING"] * 14)
+    assert "cannot be deleted until" in cloud.pod("run", status=2)
+    assert cloud.count("--valid-until-duration=5m") == 1 and not cloud.resources
+    cloud.set("WAIT_MINUTES=0 DELETE_POLLS=2")
+    cloud.arrange("states", *["PROVISIONING"] * 14)
+    assert "BILLING" in cloud.pod("run", status=2) and cloud.resources
+
+
+@both_routes
+def test_d4_a_quota_refusal_is_shown_and_not_requested_again(cloud, route):
+    cloud.set(f"ROUTE={route}")
+    cloud.arrange("states", "FAILED Quota limit 'TPUV6EPerProjectPerZone' has been exceeded.")
+    assert "TPUV6EPerProjectPerZone" in cloud.pod("run", status=4)
+    assert cloud.count("queued-resources create") + cloud.count("managed create") == 1
+    assert not cloud.resources
+
+
+def test_a_lack_of_capacity_is_requested_again(cloud):
+    cloud.arrange("states", "FAILED There is no more capacity in the zone.")
+    assert "no more capacity" in cloud.pod("run")
+    assert cloud.count("queued-resources create") == 2
 
 
 @both_routes
@@ -129,8 +105,9 @@ def test_a_run_that_fails_deletes_what_it_made(cloud, settings, fault, cause):
 def test_a_slice_that_could_not_be_deleted_is_announced(cloud, route, fault):
     cloud.set(f"ROUTE={route}")
     cloud.pod("create")
-    cloud.arrange("faults", f"fail  {fault} ")
-    assert "is gone" not in cloud.pod("delete", status=2) and cloud.resources
+    cloud.arrange("faults", f"down  {fault} ")
+    assert "is gone" not in cloud.pod("delete", status=3) and cloud.resources
+    cloud.arrange("faults")
     assert "is gone" in cloud.pod("delete") and not cloud.resources
 
 
@@ -155,7 +132,7 @@ def test_step_by_step(cloud):
         ("BUCKET=gs://gone", "gs://gone cannot be reached"),
         ("BUCKET=gs://bucket/folder", "no folder"),
         ("echo '[\"allUsers\"]' >$CLOUD/policy", "is public"),
-        ("echo fail probe >$CLOUD/faults", "cannot write"),
+        ("echo deny probe >$CLOUD/faults", "cannot write"),
         ("DATA=(gone)", "gone, in DATA, is missing"),
         ("NAME='a; b'", "NAME takes"),
         ("PROJECT=", "must set PROJECT"),

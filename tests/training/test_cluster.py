@@ -34,6 +34,29 @@ def test_a_slurm_task_with_a_node_to_itself_takes_all_its_devices():
     assert "local_device_ids" not in shared and alone["local_device_ids"] == []
 
 
+@pytest.mark.parametrize(
+    ("gpus", "takes_all_it_sees"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "0"}, True),
+        ({"SLURM_GPUS_PER_TASK": "h100:2", "CUDA_VISIBLE_DEVICES": "0,1"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "3"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, False),
+        ({"SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "0,1"}, False),  # --gpu-bind=none
+    ],
+)
+def test_d10_slurm_tasks_that_share_a_node(gpus, takes_all_it_sees):
+    options = runtime_options(None, None, None, SRUN | {"SLURM_STEP_NUM_NODES": "1"} | gpus)
+    assert ("local_device_ids" in options) == takes_all_it_sees
+
+
+@pytest.mark.parametrize(("listed", "method"), [("a:1,b:1\n", "gketpu"), ("a:1\n", None)])
+def test_d10_a_file_may_list_the_hosts(tmp_path, listed, method):
+    (tmp_path / "hosts").write_text(listed)
+    environment = TPU | {"TPU_PROCESS_ADDRESSES_PATH": str(tmp_path / "hosts")}
+    options = runtime_options(None, None, None, environment)
+    assert (options and options["cluster_detection_method"]) == method
+
+
 def test_a_rehearsal_listens_on_the_loopback_address_only():
     assert runtime_options("127.0.0.1:99", 2, 0, {})["coordinator_bind_address"] == "127.0.0.1:99"
 

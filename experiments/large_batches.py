@@ -1,0 +1,61 @@
+"""The accuracy of the batch and rate that several chips would get, against one chip's.
+
+    python experiments/large_batches.py FASHION_MNIST_FOLDER [CHIPS...]
+
+Both train on this machine's one device, since the number of devices changes only rounding. The
+classifier keeps the label and has no defence, so that the figure is the encoder's.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from jaxpriv import pipeline
+from jaxpriv.cli.startup import start_jax
+from jaxpriv.config import preset
+from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
+from jaxpriv.models.batching import fit_scaler, in_batches, standardise
+from jaxpriv.pipeline.model import encode_pixels
+from jaxpriv.release.reader import train_alone
+from jaxpriv.release.study import Population
+from jaxpriv.runs.folder import Run
+from jaxpriv.training import defence, hosts, loop
+from jaxpriv.training.scaling import Hardware, scale
+from jaxpriv.training.stages import defence_stage, encoder_stage
+
+
+def measure(examples: pipeline.Examples, chips: int) -> None:
+    labels = Population(examples.targets, examples.private, None, examples.split).labels
+    config, rows = preset("quick", "none"), int(np.sum(examples.split == TRAIN))
+    encoder, head = (
+        stage.replace(schedule=scale(name, stage.schedule, "auto", rows, Hardware(chips, True)))
+        for name, stage in (("encoder", config.encoder), ("defence", config.defence))
+    )
+    config = config.replace(encoder=encoder, defence=head)
+    with tempfile.TemporaryDirectory() as folder:
+        stage = encoder_stage(config, examples.inputs, labels)
+        state = loop.fit(stage, Run(Path(folder), {}), hosts.all_devices())
+    variables = {"params": state.params["encoder"], "batch_stats": state.batch_stats}
+    features = encode_pixels(config, variables, in_batches(examples.inputs))
+    scaled = standardise(fit_scaler(features[labels.rows]), features)
+    params = train_alone(defence_stage(config, scaled, scaled, labels))
+    right = defence.best_classes(head, labels.columns.targets, params, scaled) == labels.targets
+    validation, test = (100 * np.mean(right[examples.split == p]) for p in (VALIDATION, TEST))
+    print(
+        f"{chips} chips: batch {encoder.schedule.batch_size}, {stage.steps} steps at a rate of "
+        f"{encoder.schedule.learning_rate:g}; validation {validation:.2f}%, test {test:.2f}%",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("chips", type=int, nargs="*", default=[1, 8])
+    options = parser.parse_args()
+    start_jax()
+    images = pipeline.load_images(options.data, targets=["label"])
+    for count in options.chips:
+        measure(images, count)
