@@ -17,6 +17,7 @@ from jaxpriv.cli.startup import start_jax
 from jaxpriv.config import preset
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
 from jaxpriv.models.batching import fit_scaler, in_batches, standardise
+from jaxpriv.pipeline.examples import Examples
 from jaxpriv.pipeline.model import encode_pixels
 from jaxpriv.release.reader import train_alone
 from jaxpriv.release.study import Population
@@ -26,7 +27,7 @@ from jaxpriv.training.scaling import Hardware, scale
 from jaxpriv.training.stages import defence_stage, encoder_stage
 
 
-def measure(examples: pipeline.Examples, chips: int) -> None:
+def measure(examples: Examples, chips: int) -> None:
     labels = Population(examples.targets, examples.private, None, examples.split).labels
     config, rows = preset("quick", "none"), int(np.sum(examples.split == TRAIN))
     encoder, head = (

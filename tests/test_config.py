@@ -33,3 +33,8 @@ def test_a_wrong_setting_is_named(make, named):
 def test_little_data_gets_more_whole_epochs():
     schedule = Schedule(2, 10, "sgd", 0.1, 0.0, min_steps=100)
     assert (schedule.steps(35), schedule.steps(1005)) == (102, 200)
+
+
+def test_b17_none_clears_a_setting_that_may_be_none():
+    limited = preset().defence.replace(max_leak=0.7, template_size=None)
+    assert (limited.max_leak, limited.replace(max_leak=None)) == (0.7, preset().defence)

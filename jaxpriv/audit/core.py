@@ -103,6 +103,7 @@ def audit(
         if target_accuracy and name in target_accuracy
     }
     to_read = [name for name in kept if name not in scores]
+    inputs.check_size(hidden, {name: kept[name] for name in to_read}, x.shape[1])
     has_joint = limits is not None and len(hidden) > 1
     fits = len(to_read) + len(behind_bins) + has_joint
     steps = len(hidden) * attribute.ATTRIBUTE_STEPS + fits * FOLDS + 1

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 from jaxpriv.errors import JaxprivError
 
 MAX_CLASSES = 1000
+_ANY_SIZE_UP_TO = 100  # Classes.
+_MOST_WORK = 10**10  # Of rows × classes × (columns + 400): a few minutes on two cores.
+_TARGETS_PER_SECRET = 6  # A target meets fewer attackers.
 
 
 class Coded(Protocol):
@@ -84,6 +87,19 @@ def _check_labels(name: str, values: ArrayLike, rows: int) -> Labels:
             "Sort a quantity into ranges first; give identities as the group."
         )
     return labels
+
+
+def check_size(private: Mapping[str, Labels], targets: Mapping[str, Labels], width: int) -> None:
+    """Refuses many classes on so many features that the attackers would take hours."""
+    for name, (codes, classes) in {**private, **targets}.items():
+        allowed = _MOST_WORK * (1 if name in private else _TARGETS_PER_SECRET)
+        most = allowed // (len(classes) * (width + 400))
+        if len(classes) > _ANY_SIZE_UP_TO and len(codes) > most:
+            raise JaxprivError(
+                f"With the {len(classes):,} classes of {name!r} and {width:,} columns, the limit is "
+                f"{most:,} rows, and there are {len(codes):,}. Audit a sample of the people, or "
+                f"merge the classes to {_ANY_SIZE_UP_TO} or fewer."
+            )
 
 
 def check_numbers(

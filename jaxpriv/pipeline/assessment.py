@@ -9,7 +9,7 @@ import numpy as np
 from jaxpriv.audit import Audit, audit
 from jaxpriv.audit.attackers import all_attackers
 from jaxpriv.audit.attribute import measure_leak, score_target
-from jaxpriv.audit.inputs import check_columns, check_images
+from jaxpriv.audit.inputs import check_columns, check_images, check_size
 from jaxpriv.config import Config
 from jaxpriv.data.columns import Column
 from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
@@ -22,6 +22,8 @@ from jaxpriv.release.fitting import with_certificate
 from jaxpriv.release.study import Population
 from jaxpriv.stats.leak import Cells, estimate_leak
 
+_WIDEST_ENCODER = 2048
+
 
 def _values(columns: Mapping[str, Column], rows: np.ndarray) -> dict[str, np.ndarray]:
     return {name: column.take(rows).values() for name, column in columns.items()}
@@ -32,16 +34,24 @@ def unseen_rows(config: Config, population: Population) -> np.ndarray:
     return population.rows(TEST, *[VALIDATION] * (config.defence.kind != "certified"))
 
 
-def check_auditable(examples: Examples, rows: np.ndarray) -> None:
+def check_auditable(config: Config, examples: Examples, rows: np.ndarray) -> None:
     """Raises before training what the audit of these rows would raise after it."""
     if not examples.private and examples.preparation is None:
         raise JaxprivError("With features, name at least one column to hide with --private.")
     if examples.preparation is not None:
         check_images(examples.inputs, len(examples.inputs))
     try:
-        check_columns(_values(examples.private, rows), _values(examples.targets, rows), len(rows))
+        private, targets = (_values(each, rows) for each in (examples.private, examples.targets))
+        hidden, _ = check_columns(private, targets, len(rows))
+        check_size(hidden, {}, _widest_template(config, examples))
     except JaxprivError as error:
         raise JaxprivError(f"The {len(rows):,} held-out rows cannot be audited. {error}") from error
+
+
+def _widest_template(config: Config, examples: Examples) -> int:
+    if config.defence.kind == "none":
+        return _WIDEST_ENCODER if examples.preparation else examples.inputs.shape[1]
+    return config.defence.template_size + sum(len(c.classes) for c in examples.targets.values())
 
 
 def assess(

@@ -95,7 +95,7 @@ def train(
         unseen = assessment.unseen_rows(config, population)
         if limits:
             stop_if_hopeless(run, outlook.look_ahead(population, unseen, limits, is_code), limits)
-        assessment.check_auditable(examples, unseen)
+        assessment.check_auditable(config, examples, unseen)
         hosts.from_leader(lambda: forget_other_results(run))
 
         fit = functools.partial(

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -93,7 +94,7 @@ def test_unknown_people_get_no_bound_and_pass_on_the_audit(home, capsys):
         ("secret.key", "encode run {home}/x.npy --out t.npy", "secret.key"),
         ("code.npz", "export run --out parts", "lost its code.npz"),
         (None, "classify run noise.npy --out p.csv", "not a template of this run"),
-        (None, "export run --out taken", "another export"),
+        (None, "export run --out taken", "not hold this very export"),
     ],
 )
 def test_bad_input_gets_one_message(home, tmp_path, capsys, lost, command, cause):
@@ -106,3 +107,17 @@ def test_bad_input_gets_one_message(home, tmp_path, capsys, lost, command, cause
     assert jaxpriv(tmp_path, command.format(home=home)) == 2
     assert cause in capsys.readouterr().err
     assert contents(tmp_path) == before
+
+
+def test_b17_classifying_needs_no_readable_key(home, tmp_path, monkeypatch):
+    assert jaxpriv(home, f"encode run x.npy --out {tmp_path}/t.npy") == 0
+    read = Path.read_bytes
+
+    def unless_the_key(path):  # No file mode keeps root out.
+        if path.name == "secret.key":
+            raise PermissionError(13, "Permission denied")
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", unless_the_key)
+    assert jaxpriv(home, f"classify run {tmp_path}/t.npy --out {tmp_path}/p.csv") == 0
+    assert jaxpriv(home, f"encode run x.npy --out {tmp_path}/t.npy") == 2

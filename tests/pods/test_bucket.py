@@ -1,6 +1,8 @@
 """A run at gs://, through the real clients and a stand-in for the service."""
 
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,12 +72,17 @@ def test_an_early_failure_gets_one_message_and_leaves_nothing(home, storage, opt
     assert not objects
 
 
-@pytest.mark.parametrize("kind", ["fail", "lose"])
-def test_d5_a_run_outlives_a_fault_at_every_request(home, kind):
+def test_d5_a_run_outlives_a_fault_at_every_request(home):
+    with ThreadPoolExecutor() as pool:  # Both at once, since the clients mostly wait to try again.
+        list(pool.map(outlive_faults, [home] * 2, ["fail", "lose"]))
+
+
+def outlive_faults(home, kind):
     met = set()
 
     def at_first_try(method, path, body):
-        request = method, path, body if ".lock" in path else b""
+        # TensorStore gives each try a random parameter, against caches.
+        request = method, re.sub(r"tensorstore=\w+", "", path), body if ".lock" in path else b""
         is_new = request not in met
         met.add(request)
         return kind if is_new else None

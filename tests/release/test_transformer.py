@@ -201,3 +201,12 @@ def test_bad_input_is_named(options, changes, cause):
     x, target, secret, _ = population(100, 0)
     with pytest.raises(JaxprivError, match=cause):
         CertifiedTemplates(**options).fit(x, **{"y": target, "private": secret} | changes)
+
+
+def test_b17_no_seed_works_and_a_failed_refit_forgets_the_first():
+    x, target, secret, _ = population(2500, 0)
+    model = CertifiedTemplates(max_leak=0.8, random_state=None)
+    assert model.fit(x, target, private=secret, groups=range(2500)).bounds_[0] <= 0.8
+    with pytest.raises(LimitNotMetError):
+        model.fit(x[:60], target[:60], private=secret[:60], groups=range(60))
+    assert not hasattr(model, "bounds_")
