@@ -81,8 +81,9 @@ def outlive_faults(home, kind):
     met = set()
 
     def at_first_try(method, path, body):
-        # TensorStore gives each try a random parameter, against caches.
-        request = method, re.sub(r"tensorstore=\w+", "", path), body if ".lock" in path else b""
+        # TensorStore's tries differ in a random parameter, and in the version that they expect.
+        plain = re.sub(r"(tensorstore|ifGeneration\w+)=\w+", "", path)
+        request = method, plain, body if ".lock" in path else b""
         is_new = request not in met
         met.add(request)
         return kind if is_new else None
