@@ -26,10 +26,10 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
+from jaxpriv._stats.leak import Cells, estimate_leak
+from jaxpriv._stats.splits import FOLDS, combine, relate_rows, split_by_person
 from jaxpriv.audit import audit
-from jaxpriv.data.labelled_features import read_labelled_features
-from jaxpriv.stats.leak import Cells, estimate_leak
-from jaxpriv.stats.splits import FOLDS, combine, relate_rows, split_by_person
+from jaxpriv.data.dataset import read_labelled_features
 
 PEERS = {
     "logistic regression": LogisticRegression,

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpriv.stats.certificate import Sample, certify, sample_of
-from jaxpriv.stats.leak import Cells
+from jaxpriv._stats.certificate import Sample, certify, sample_of
+from jaxpriv._stats.leak import Cells
 
 
 class Population(NamedTuple):

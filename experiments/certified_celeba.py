@@ -22,24 +22,22 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from jaxpriv import pipeline
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet, LabelledSet
+from jaxpriv._models.apply import in_batches, standardise
+from jaxpriv._stats.splits import first_rows
+from jaxpriv._training import defence
+from jaxpriv._training.stages import defence_stage
 from jaxpriv.audit import Audit, audit
-from jaxpriv.audit.results import AttributeLeak
-from jaxpriv.cli.startup import start_jax
+from jaxpriv.audit._results import AttributeLeak
+from jaxpriv.cli._startup import start_jax
 from jaxpriv.config import Config, Defence, preset
-from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
-from jaxpriv.models.batching import in_batches, standardise
-from jaxpriv.pipeline.examples import Examples
-from jaxpriv.pipeline.model import encode_pixels
-from jaxpriv.pipeline.stages import Trained
+from jaxpriv.pipeline._examples import Examples
+from jaxpriv.pipeline._model import encode_pixels
+from jaxpriv.pipeline._training import Trained
+from jaxpriv.release._fitting import fit_code, leak_of_several
 from jaxpriv.release.code import read_labels
 from jaxpriv.release.coder import Coder
-from jaxpriv.release.fitting import fit_code
 from jaxpriv.release.reader import train_alone
-from jaxpriv.release.several import leak_of_several
-from jaxpriv.release.study import Population, Study
-from jaxpriv.stats.splits import first_rows
-from jaxpriv.training import defence
-from jaxpriv.training.stages import defence_stage
 
 SPLITS = 5
 OTHERS = {"Mouth_Slightly_Open": 0.67, "Attractive": 0.58, "High_Cheekbones": 0.87}  # PASS's.
@@ -56,8 +54,10 @@ class Task:
     def run(self, name: str) -> Path:
         return self.work / "-".join([*self.examples.targets, name])
 
-    def population(self, split: np.ndarray) -> Population:
-        return Population(self.examples.targets, self.examples.private, self.examples.groups, split)
+    def population(self, split: np.ndarray) -> LabelledSet:
+        return LabelledSet(
+            self.examples.targets, self.examples.private, self.examples.groups, split
+        )
 
     @functools.cache  # noqa: B019
     def train(self, kind: Defence) -> Trained:
@@ -84,7 +84,7 @@ class Task:
         guesses = defence.best_classes(config.defence, labels.columns.targets, params, templates)
         return templates, np.asarray(guesses)
 
-    def halvings(self) -> Iterator[tuple[Population, Trained]]:
+    def halvings(self) -> Iterator[tuple[LabelledSet, Trained]]:
         encoder, split, people = preset().encoder, self.examples.split, self.examples.groups
         frozen = encoder.replace(
             init=str(self.train("certified").folder),
@@ -124,7 +124,7 @@ def predicted_labels(coder: Coder, features: np.ndarray) -> Shared:
     return guesses.astype(np.float32), guesses
 
 
-def attack(population: Population, templates: np.ndarray, *, told: bool = True) -> AttributeLeak:
+def attack(population: LabelledSet, templates: np.ndarray, *, told: bool = True) -> AttributeLeak:
     """The whole audit on the test people, whose targets the attackers are ``told`` or not."""
     rows, labels = population.rows(TEST), population.labels
     targets = {str(i): column for i, column in enumerate(labels.targets[rows].T) if told}
@@ -137,13 +137,13 @@ def attack(population: Population, templates: np.ndarray, *, told: bool = True) 
     ).private["secret"]
 
 
-def gain(population: Population, guesses: np.ndarray, truth: np.ndarray) -> float:
+def gain(population: LabelledSet, guesses: np.ndarray, truth: np.ndarray) -> float:
     """Accuracy on the test people, less that of the commonest answer."""
     rows = population.rows(TEST)
     return np.mean(guesses[rows] == truth[rows]) - np.bincount(truth[rows]).max() / len(rows)
 
 
-def copies(task: Task, population: Population, coder: Coder) -> dict[str, float]:
+def copies(task: Task, population: LabelledSet, coder: Coder) -> dict[str, float]:
     """The leak from five JPEG copies of one photo, and from its words' exact chances."""
 
     def saved_again(row: int, quality: int) -> np.ndarray:
@@ -155,10 +155,12 @@ def copies(task: Task, population: Population, coder: Coder) -> dict[str, float]
     test, qualities = population.rows(TEST), (99, 95, 90, 85, 80)
     photos = test[first_rows(population.people(test))]
     images = np.array([saved_again(row, quality) for row in photos for quality in qualities])
-    chances, rows = coder.all_chances(task.encode("certified", images)), photos.repeat(5)
+    chances, rows = coder.all_probabilities(task.encode("certified", images)), photos.repeat(5)
     known = population.labels.targets[rows], np.arange(len(rows))
     cells, rng = population.cells(*population.secrets, rows), np.random.default_rng(0)
-    exact = np.log(coder.all_chances(task.features("certified")) + 1e-4)  # What endless ones show.
+    exact = np.log(
+        coder.all_probabilities(task.features("certified")) + 1e-4
+    )  # What endless ones show.
     return {
         "five copies": leak_of_several(coder.code, chances, *known, cells, 5, rng),
         "endless copies": attack(population, exact).leak,
@@ -195,7 +197,7 @@ def keep_male(data: Path, work: Path) -> None:
 
     rows = defaultdict(list)
     for population, trained in task.halvings():
-        coder, test = trained.model.coder, population.rows(TEST)
+        coder, test = trained.model.mechanism, population.rows(TEST)
         plain = {"Predicted labels": predicted_labels(coder, task.features("certified"))}
         for name, (templates, guesses) in (peers | plain).items():
             accuracy = np.mean(guesses[test] == population.labels.targets[test])
@@ -210,7 +212,7 @@ def against_pass(data: Path, work: Path) -> None:
     features = task.features("certified")
     unprotected = task.defend(preset("quick", "none"), task.features("none"))
 
-    def gains(population: Population, templates: np.ndarray, guesses: np.ndarray) -> dict:
+    def gains(population: LabelledSet, templates: np.ndarray, guesses: np.ndarray) -> dict:
         kept = zip(population.targets.items(), guesses.T, strict=True)
         found = {name: gain(population, guess, truth.codes) for (name, truth), guess in kept}
         known = population.split != TEST
@@ -224,11 +226,11 @@ def against_pass(data: Path, work: Path) -> None:
     for population, trained in task.halvings():
         whole, (weights, coder) = (
             gains(population, *unprotected),
-            (trained.model.weights, trained.model.coder),
+            (trained.model.weights, trained.model.mechanism),
         )
         rows["Unprotected gains"].append(whole)
         rows["Certified, as its run reports"].append(figures_of(trained.audit))
-        study = Study(population, features, weights["scaler"]["scale"])
+        study = FeatureSet(population, features, weights["scaler"]["scale"])
         loose, certificate = fit_code(study, coder.reader.params, population.limits(LOOSE_LIMIT), 0)
         ways = {
             "Certified": release(coder, features),

@@ -51,9 +51,7 @@ def measure(start: float, images: int, epoch: Callable[[int], Iterable[Any]], la
 
 
 def ours(folder: Path, size: int, batch: int) -> Cost:
-    import grain  # noqa: F401  (imported on use, which must not be timed)
-
-    from jaxpriv.data.batches import Batches
+    from jaxpriv._training.stages import Batches
     from jaxpriv.data.dataset import load_dataset
 
     with tempfile.TemporaryDirectory() as cache:

@@ -27,13 +27,18 @@ import jax
 import torch
 import torch_losses
 
-from jaxpriv.bench.cases import LOSSES, Case
-from jaxpriv.bench.losses import check_loss, relative_errors, time_loss
-from jaxpriv.bench.steps import BATCHES, time_stage
-from jaxpriv.bench.timing import time_calls
+from jaxpriv._distributed.process import keep_compilations
+from jaxpriv._training.stages import synthetic_stage
+from jaxpriv.bench._cases import LOSSES, Case
+from jaxpriv.bench._timing import (
+    BATCHES,
+    check_loss,
+    relative_errors,
+    time_calls,
+    time_loss,
+    time_stage,
+)
 from jaxpriv.config import Config, preset
-from jaxpriv.training.process import keep_compilations
-from jaxpriv.training.synthetic import synthetic_stage
 
 SIZES = (8192, 65536)
 HUGE = 2**20

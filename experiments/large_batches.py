@@ -13,22 +13,22 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv import pipeline
-from jaxpriv.cli.startup import start_jax
+from jaxpriv._distributed import hosts
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, LabelledSet
+from jaxpriv._models.apply import fit_scaler, in_batches, standardise
+from jaxpriv._runs import Run
+from jaxpriv._training import defence, loop
+from jaxpriv._training.devices import Hardware, scale
+from jaxpriv._training.stages import defence_stage, encoder_stage
+from jaxpriv.cli._startup import start_jax
 from jaxpriv.config import preset
-from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
-from jaxpriv.models.batching import fit_scaler, in_batches, standardise
-from jaxpriv.pipeline.examples import Examples
-from jaxpriv.pipeline.model import encode_pixels
+from jaxpriv.pipeline._examples import Examples
+from jaxpriv.pipeline._model import encode_pixels
 from jaxpriv.release.reader import train_alone
-from jaxpriv.release.study import Population
-from jaxpriv.runs.folder import Run
-from jaxpriv.training import defence, hosts, loop
-from jaxpriv.training.scaling import Hardware, scale
-from jaxpriv.training.stages import defence_stage, encoder_stage
 
 
 def measure(examples: Examples, chips: int) -> None:
-    labels = Population(examples.targets, examples.private, None, examples.split).labels
+    labels = LabelledSet(examples.targets, examples.private, None, examples.split).labels
     config, rows = preset("quick", "none"), int(np.sum(examples.split == TRAIN))
     encoder, head = (
         stage.replace(schedule=scale(name, stage.schedule, "auto", rows, Hardware(chips, True)))

@@ -28,10 +28,9 @@ from lightly.loss import NTXentLoss
 from pytorch_metric_learning.losses import SupConLoss
 from scipy.spatial.distance import cdist
 
-from jaxpriv.bench.cases import CONTRASTIVE, LOSSES, Case
-from jaxpriv.bench.dense import TEMPERATURE
-from jaxpriv.bench.losses import relative_errors
-from jaxpriv.bench.timing import product_rate, time_calls
+from jaxpriv.bench._cases import CONTRASTIVE, LOSSES, Case
+from jaxpriv.bench._dense import TEMPERATURE
+from jaxpriv.bench._timing import product_rate, relative_errors, time_calls
 
 CELLS = ["256x128", "1024x128", "4096x32", "4096x128", "4096x512", "5000x128"]
 Call = Callable[[], Any]

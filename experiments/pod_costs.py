@@ -14,10 +14,10 @@ from unittest import mock
 import jax
 from jax.extend.core import jaxprs_in_params
 
+from jaxpriv._distributed.hosts import AXIS
+from jaxpriv._training.devices import Hardware, scale
+from jaxpriv._training.stages import synthetic_stage
 from jaxpriv.config import preset
-from jaxpriv.training.hosts import AXIS
-from jaxpriv.training.scaling import Hardware, scale
-from jaxpriv.training.synthetic import synthetic_stage
 
 CELEBA_TRAINING_ROWS = 162_770
 V6E_FLOPS, V6E_LINK_BYTES = 918e12, 100e9  # One direction of one of its four links.

@@ -20,7 +20,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxpriv.runs.checkpoints import Checkpoints
+from jaxpriv._checkpoints import Checkpoints
 
 STAGES = ("encoder", "defence", "model")
 DIGITS = ["--defence", "both", "--epochs", "2"]

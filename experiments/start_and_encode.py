@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxpriv import pipeline
-from jaxpriv.cli.startup import start_jax
-from jaxpriv.data.decoding import read_batches
-from jaxpriv.data.images import list_files
-from jaxpriv.models.batching import BATCH_SIZE
-from jaxpriv.pipeline.model import encode_pixels
+from jaxpriv._models.apply import BATCH_SIZE
+from jaxpriv.cli._startup import start_jax
+from jaxpriv.data._decoding import read_batches
+from jaxpriv.data._images import list_files
+from jaxpriv.pipeline._model import encode_pixels
 
 
 def medians(repeats: int, *jobs: Callable[[], object]) -> list[float]:

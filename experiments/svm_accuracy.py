@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 from jaxpriv.svm import PrivateSVC
-from jaxpriv.svm.sources import load_task
+from jaxpriv.svm.sweep import load_task
 
 VALIDATION_SHARE = 0.2
 

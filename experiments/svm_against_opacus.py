@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpriv.svm import PrivateSVC
-from jaxpriv.svm.image_features import image_features
-from jaxpriv.svm.sources import load_task
+from jaxpriv.svm._image_features import image_features
+from jaxpriv.svm.sweep import load_task
 
 EPSILON, DELTA = math.log(2), 1e-5
 Predict = Callable[[np.ndarray], np.ndarray]
@@ -105,7 +105,7 @@ def measure(route: str, data: str, validation: bool, settings: Settings | None) 
     if validation:
         kept, held = np.split(np.random.default_rng(0).permutation(len(labels)), [48_000])
         images, labels, scored, truth = images[kept], labels[kept], images[held], labels[held]
-    __import__("opacus" if settings else "dp_accounting")
+    __import__("opacus" if settings else "jaxpriv.svm")
     warnings.simplefilter("ignore")
     start = time.perf_counter()
     if settings is None:

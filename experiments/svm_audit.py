@@ -20,7 +20,7 @@ import numpy as np
 from scipy import stats
 
 from jaxpriv.svm import PrivateSVC
-from jaxpriv.svm.mechanism import Mechanism
+from jaxpriv.svm._mechanism import Mechanism
 
 CONFIDENCE = 0.99
 

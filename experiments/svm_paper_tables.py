@@ -15,7 +15,7 @@ from sklearn.model_selection import train_test_split
 
 from jaxpriv.svm import NoisyPixelSVC
 from jaxpriv.svm.inputs import KERNELS
-from jaxpriv.svm.sources import load_task
+from jaxpriv.svm.sweep import load_task
 
 LN2 = math.log(2)
 # Linear and RBF. Table 1 is the rows for no noise and ln 2, but has 97.8 for the first number.

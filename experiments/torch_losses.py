@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaxpriv.bench.cases import Case
-from jaxpriv.bench.dense import TEMPERATURE
+from jaxpriv.bench._cases import Case
+from jaxpriv.bench._dense import TEMPERATURE
 
 
 def _similarities(z: Tensor) -> Tensor:

@@ -128,10 +128,10 @@ def defence_step(settings: DefenceConfig, rows: int, side: int) -> Callable[[], 
     if settings.kind != "none":
         norm = nn.RMSNorm(size, elementwise_affine=False)
         obfuscator = nn.Sequential(perceptron(512, 128, 128, size), norm)
-    classifier = perceptron(size, *[128] * (2 if settings.hides_attribute else 1), 2)
+    classifier = perceptron(size, *[128] * (2 if settings.traits.hides_attribute else 1), 2)
     adversary = perceptron(size + 2, 128, 128, 2)
     turns = [[obfuscator, classifier]]
-    if settings.hides_attribute:
+    if settings.traits.hides_attribute:
         turns = [[obfuscator], [adversary, classifier]]
     weights = [list(nn.ModuleList(models).parameters()) for models in turns]
     optimizers = [torch.optim.AdamW(some, 0.002, fused=True) for some in weights]
@@ -152,14 +152,14 @@ def defence_step(settings: DefenceConfig, rows: int, side: int) -> Callable[[], 
 
         templates = obfuscator(x)
         loss = functional.cross_entropy(classifier(templates), y)
-        if settings.hides_input:
+        if settings.traits.hides_input:
             for members in (y == 0, y == 1):
                 dependence = _unbiased_dcor(images[batch[members]].float(), templates[members])
                 loss = loss + settings.reconstruction_weight * members.float().mean() * dependence
-        if settings.hides_attribute:
+        if settings.traits.hides_attribute:
             loss = loss + functional.relu(math.log(2) - adversary_loss(templates))
         descend(0, loss)
-        if settings.hides_attribute:
+        if settings.traits.hides_attribute:
             with torch.no_grad():
                 templates = obfuscator(x)
             target_loss = functional.cross_entropy(classifier(templates), y)

@@ -12,11 +12,10 @@ from typing import get_args
 import torch
 import torch_training
 
-from jaxpriv.bench.steps import BATCHES, time_stage
-from jaxpriv.bench.timing import time_calls
+from jaxpriv._distributed.process import keep_scratch_memory
+from jaxpriv._training.stages import synthetic_stage
+from jaxpriv.bench._timing import BATCHES, time_calls, time_stage
 from jaxpriv.config import Architecture, PaperDefence, preset
-from jaxpriv.training.process import keep_scratch_memory
-from jaxpriv.training.synthetic import synthetic_stage
 
 
 def report(name: str, ours: float, theirs: float) -> None:

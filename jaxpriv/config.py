@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args, get_origin, get_type_hints
 
 from jaxpriv.errors import JaxprivError
 
@@ -21,6 +21,30 @@ Optimizer = Literal["sgd", "adamw", "muon"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Preset = Literal["quick", "paper"]
 
+
+class _Traits(NamedTuple):
+    """What the rest of a run needs to know of a defence.
+
+    Attributes:
+        is_tuned: It is chosen on the validation people to meet a limit, and always held to one.
+        has_bound: Its leak is certified.
+        hides_attribute: An obfuscator trains against an adversary.
+        hides_input: An obfuscator trains against its dependence on the input.
+    """
+
+    is_tuned: bool = False
+    has_bound: bool = False
+    hides_attribute: bool = False
+    hides_input: bool = False
+
+
+_TRAITS = {
+    "certified": _Traits(is_tuned=True, has_bound=True),
+    "both": _Traits(hides_attribute=True, hides_input=True),
+    "attribute": _Traits(hides_attribute=True),
+    "reconstruction": _Traits(hides_input=True),
+    "none": _Traits(),
+}
 _OF_OBFUSCATORS = (
     "dependence",
     "reconstruction_weight",
@@ -42,7 +66,7 @@ def check_max_leak(limits: Any) -> MaxLeak:
 
 def _check_limit(limit: Any) -> float:
     if not (isinstance(limit, numbers.Real) and 0 <= float(limit) <= 1):
-        raise JaxprivError(f"--max-leak is a leak between 0 and 1, such as 0.55; got {limit!r}.")
+        raise JaxprivError(f"`max_leak` is a leak between 0 and 1, such as 0.55; got {limit!r}.")
     return float(limit)
 
 
@@ -187,29 +211,24 @@ class DefenceConfig(_Settings):
         super().__post_init__()
         self._require_positive("template_size")
         object.__setattr__(self, "max_leak", check_max_leak(self.max_leak))
-        for name in _OF_OBFUSCATORS if self.kind == "certified" else ():
+        for name in _OF_OBFUSCATORS if self.traits.is_tuned else ():
             if getattr(self, name) != getattr(DefenceConfig, name):
                 raise JaxprivError(
                     f"{name} sets the paper's defences, and not the certified one, which is the "
-                    "default. Leave it out, or pass --defence both."
+                    "default. Leave it out, or pass `defence='both'`."
                 )
 
     @property
+    def traits(self) -> _Traits:
+        return _TRAITS[self.kind]
+
+    @property
     def has_limits(self) -> bool:
-        return self.kind == "certified" or self.max_leak is not None
+        return self.traits.is_tuned or self.max_leak is not None
 
     @property
     def obfuscates(self) -> bool:
-        return self.hides_attribute or self.hides_input
-
-    @property
-    def hides_attribute(self) -> bool:
-        """Whether the obfuscator trains against an adversary."""
-        return self.kind in ("both", "attribute")
-
-    @property
-    def hides_input(self) -> bool:
-        return self.kind in ("both", "reconstruction")
+        return self.traits.hides_attribute or self.traits.hides_input
 
 
 @dataclass(frozen=True)
@@ -251,7 +270,55 @@ def preset(name: Preset = "quick", defence: Defence = "certified") -> Config:
     if name not in _PRESETS:
         raise JaxprivError(f"preset must be one of {', '.join(_PRESETS)}; got {name!r}.")
     config = _PRESETS[name]
-    size = 128 if name == "paper" and defence != "certified" else None
+    size = 128 if name == "paper" and not _TRAITS.get(defence, _Traits()).is_tuned else None
     settings = config.defence.replace(kind=defence, template_size=size)
-    loss = "private_unicon" if settings.hides_attribute else None
+    loss = "private_unicon" if settings.traits.hides_attribute else None
     return config.replace(encoder=config.encoder.replace(loss=loss), defence=settings)
+
+
+class Options(TypedDict, total=False):
+    """The usual settings under the names of ``jaxpriv train``'s options. None leaves one as it is.
+
+    ``epochs`` are the encoder's or, on features, the defence's. ``encoder`` is its architecture.
+    """
+
+    epochs: int | None
+    seed: int | None
+    backend: Backend | None
+    encoder: Architecture | None
+    init: str | None
+    loss: ContrastiveLoss | None
+    temperature: float | None
+    flip: bool | None
+    max_leak: float | Mapping[str, float] | MaxLeak
+    dependence: Dependence | None
+    reconstruction_weight: float | None
+    attribute_weight: float | None
+    template_size: int | None
+    rivals: bool | None
+
+
+def with_options(config: Config, options: Options, *, on_images: bool) -> Config:
+    """The settings, with each option put where it belongs."""
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"There is no setting {min(unknown)!r}.")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if not on_images and (
+        wrong := given.keys() & {"encoder", "init", "loss", "temperature", "flip"}
+    ):
+        raise JaxprivError(f"`{min(wrong)}` is for images, and cannot go with `features`.")
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: given.pop(name) for name in names if name in given}
+
+    # A number of epochs that was asked for is not stretched.
+    length = taken("epochs") | {"min_steps": 0} if "epochs" in given else {}
+    encoder = config.encoder.replace(
+        architecture=given.pop("encoder", None),
+        augmentation=config.encoder.augmentation.replace(**taken("flip")),
+        schedule=config.encoder.schedule.replace(**length if on_images else {}),
+        **taken("init", "loss", "temperature"),
+    )
+    config = config.replace(encoder=encoder, **taken("seed", "backend"))
+    schedule = config.defence.schedule.replace(**{} if on_images else length)
+    return config.replace(defence=config.defence.replace(schedule=schedule, **given))

@@ -10,6 +10,13 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_configure(config):
+    """Most of the tests' time is compilation, which pytest's cache folder keeps between runs."""
+    if cache := getattr(config, "cache", None):
+        jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def scratch_cache(tmp_path_factory):
     os.environ["JAXPRIV_CACHE"] = str(tmp_path_factory.mktemp("cache"))

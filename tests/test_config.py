@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from jaxpriv.config import Config, DefenceConfig, EncoderConfig, Schedule, preset
+from jaxpriv._report.wording import as_options
+from jaxpriv.config import Config, DefenceConfig, EncoderConfig, Schedule, preset, with_options
 from jaxpriv.errors import JaxprivError
 
 
@@ -38,3 +39,22 @@ def test_little_data_gets_more_whole_epochs():
 def test_b17_none_clears_a_setting_that_may_be_none():
     limited = preset().defence.replace(max_leak=0.7, template_size=None)
     assert (limited.max_leak, limited.replace(max_leak=None)) == (0.7, preset().defence)
+
+
+def test_options_go_where_they_belong():
+    options = {"epochs": 3, "max_leak": 0.7, "seed": 5, "init": None}
+    on_images = with_options(preset(), options | {"encoder": "resnet18"}, on_images=True)
+    on_features = with_options(preset(), options, on_images=False)
+    assert (on_images.encoder.schedule.epochs, on_images.encoder.architecture) == (3, "resnet18")
+    assert (on_images.defence.schedule.epochs, on_features.defence.schedule.epochs) == (10, 3)
+    assert (on_features.defence.max_leak, on_features.seed) == (0.7, 5)
+    with pytest.raises(JaxprivError, match="`flip` is for images"):
+        with_options(preset(), {"flip": False}, on_images=False)
+    with pytest.raises(TypeError, match="no setting 'epoch'"):
+        with_options(preset(), {"epoch": 1}, on_images=True)
+
+
+def test_commands_name_options_where_the_library_names_arguments():
+    said = "Pass `targets`, `skip_bad=True`, `defence='both'` or `max_leak={'a': 0.6, 'b c': 1}`."
+    flags = "Pass --target, --skip-bad, --defence both or --max-leak a=0.6 --max-leak b c=1."
+    assert as_options(said) == flags

@@ -14,16 +14,16 @@ from typer import Argument, Option
 from experiments.paper import datasets, figures, tables
 from experiments.paper.study import Study
 from jaxpriv import config as settings
+from jaxpriv._distributed.hosts import Devices
+from jaxpriv._io import check_out_folder
+from jaxpriv._labelled import TRAIN
+from jaxpriv._training.devices import fit_batch
 from jaxpriv.audit.gan import GanAttack
-from jaxpriv.cli.progress import progress_bars
-from jaxpriv.cli.startup import start_jax
-from jaxpriv.data.splits import TRAIN
+from jaxpriv.cli._startup import start_jax
+from jaxpriv.cli._terminal import progress_bars
 from jaxpriv.errors import JaxprivError
-from jaxpriv.pipeline.assessment import check_auditable
-from jaxpriv.pipeline.examples import Examples
-from jaxpriv.runs.outputs import check_out_folder
-from jaxpriv.training.devices import fit_batch
-from jaxpriv.training.hosts import Devices
+from jaxpriv.pipeline._audit import check_auditable
+from jaxpriv.pipeline._examples import Examples
 
 _PARTS = tables.TABLES | tables.FIGURES
 Part = enum.StrEnum("Part", list(_PARTS))

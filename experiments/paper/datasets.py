@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 
 from jaxpriv import pipeline
-from jaxpriv.data.cache import digest
-from jaxpriv.data.columns import Column
+from jaxpriv._labelled import Column
+from jaxpriv._progress import Progress
+from jaxpriv._stats.splits import sample_people
+from jaxpriv.data._decoding import digest
 from jaxpriv.errors import JaxprivError
-from jaxpriv.pipeline.examples import Examples
-from jaxpriv.progress import Progress
-from jaxpriv.stats.splits import sample_people
+from jaxpriv.pipeline._examples import Examples
 
 Dataset = Literal["celeba", "fashion-mnist", "digits"]
 

@@ -12,15 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxpriv.config import Config
-from jaxpriv.data.augment import two_views
-from jaxpriv.models.heads import Adversary
-from jaxpriv.models.resnet import ResNet
-from jaxpriv.training import defence
-from jaxpriv.training.stages import Labels, Stage, encoder_stage
-from jaxpriv.training.state import (
+from jaxpriv._labelled import Columns, Labels
+from jaxpriv._models.heads import Adversary
+from jaxpriv._models.resnet import ResNet
+from jaxpriv._training import defence
+from jaxpriv._training.augment import two_views
+from jaxpriv._training.stages import Stage, encoder_stage
+from jaxpriv._training.state import (
     Batch,
-    Columns,
     Metrics,
     State,
     Step,
@@ -29,6 +28,7 @@ from jaxpriv.training.state import (
     make_optimizer,
     new_state,
 )
+from jaxpriv.config import Config
 
 
 def deep_obfuscator_stage(config: Config, images: np.ndarray, labels: Labels) -> Stage:

@@ -9,7 +9,7 @@ from experiments.paper import measures
 from experiments.paper.methods import share
 from experiments.paper.study import Study
 from experiments.paper.tables import Line
-from jaxpriv.reporting.pictures import draw_maps
+from jaxpriv._report.page import draw_maps
 
 _MAP_POINTS = 1000
 

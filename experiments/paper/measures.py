@@ -11,11 +11,10 @@ from experiments.paper.methods import Row, settings, share, train_defence
 from experiments.paper.study import Arrays, Study, kept
 from jaxpriv import losses
 from jaxpriv.audit import Audit, audit
-from jaxpriv.audit.decoders import mean_decoder, quick_decoder
+from jaxpriv.audit._attackers import make_views
+from jaxpriv.audit._reconstruction import compare_images, mean_decoder, quick_decoder
 from jaxpriv.audit.gan import gan_decoder
-from jaxpriv.audit.similarity import compare_images
-from jaxpriv.audit.views import make_views
-from jaxpriv.data.cache import digest
+from jaxpriv.data._decoding import digest
 
 _BATCH = 128  # The biased measures depend on it.
 _PICTURES = 10

@@ -8,22 +8,16 @@ import numpy as np
 
 from experiments.paper.deep_obfuscator import deep_obfuscator_stage
 from experiments.paper.study import Arrays, Study, kept
+from jaxpriv._labelled import FeatureSet, Labels
+from jaxpriv._models.apply import finite_templates, fit_scaler, in_batches, map_batches, standardise
+from jaxpriv._models.heads import Adversary
+from jaxpriv._training import defence
+from jaxpriv._training.stages import defence_stage, encoder_stage
+from jaxpriv._training.state import State
 from jaxpriv.config import Config, ContrastiveLoss, DefenceConfig, EncoderConfig
-from jaxpriv.models.batching import (
-    finite_templates,
-    fit_scaler,
-    in_batches,
-    map_batches,
-    standardise,
-)
-from jaxpriv.models.heads import Adversary
-from jaxpriv.pipeline.model import encode_pixels
+from jaxpriv.pipeline._model import encode_pixels
+from jaxpriv.release._fitting import fit_code
 from jaxpriv.release.code import read_labels
-from jaxpriv.release.fitting import fit_code
-from jaxpriv.release.study import Study as CodeStudy
-from jaxpriv.training import defence
-from jaxpriv.training.stages import Labels, defence_stage, encoder_stage
-from jaxpriv.training.state import State
 
 # The certified default has an encoder of its own, which learns the secret too.
 Encoder = Literal[ContrastiveLoss, "certified"]
@@ -80,7 +74,7 @@ def train_defence(
 ) -> Arrays:
     """Trains the second stage on the training rows, and applies it to all rows."""
     stage = defence_stage(config, features, study.examples.inputs, labels)
-    if config.defence.hides_attribute:
+    if config.defence.traits.hides_attribute:
         arrays = dict(stage.batches.arrays)
         arrays["blind_losses"] = np.full_like(arrays["blind_losses"], _NO_CEILING)
         stage = stage._replace(batches=dataclasses.replace(stage.batches, arrays=arrays))
@@ -129,7 +123,7 @@ def certified(study: Study, row: Row, seed: int) -> Arrays:
     scaler = fit_scaler(features[study.split.train])
     features = standardise(scaler, features)
     state = study.fit(defence_stage(config, features, examples.inputs, labels), f"{row}-{seed}")
-    rows = CodeStudy(study.population, features, scaler["scale"])
+    rows = FeatureSet(study.population, features, scaler["scale"])
     limits = study.population.limits(study.config.defence.max_leak)
     coder, certificate = fit_code(rows, state.params["classifier"], limits, seed)
     draws = np.random.default_rng(seed).random(len(features), np.float32)

@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxpriv._distributed.hosts import Devices
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, LabelledSet, Labels
+from jaxpriv._progress import Progress
+from jaxpriv._runs import lock_run
+from jaxpriv._stats.splits import Split
+from jaxpriv._training import loop
+from jaxpriv._training.stages import Stage
+from jaxpriv._training.state import State
 from jaxpriv.audit.gan import GanAttack
 from jaxpriv.config import Config
-from jaxpriv.data.cache import digest
-from jaxpriv.data.splits import TEST, TRAIN, VALIDATION
-from jaxpriv.pipeline.examples import Examples
-from jaxpriv.progress import Progress
-from jaxpriv.release.study import Population
-from jaxpriv.runs.folder import claim_run
-from jaxpriv.stats.splits import Split
-from jaxpriv.training import loop
-from jaxpriv.training.hosts import Devices
-from jaxpriv.training.stages import Labels, Stage
-from jaxpriv.training.state import State
+from jaxpriv.data._decoding import digest
+from jaxpriv.pipeline._examples import Examples
 
 Arrays = dict[str, Any]
 
@@ -53,9 +52,9 @@ class Study:
         return Split(*(np.flatnonzero(self.examples.split == part) for part in parts))
 
     @functools.cached_property
-    def population(self) -> Population:
+    def population(self) -> LabelledSet:
         rows = self.examples
-        return Population(rows.targets, rows.private, rows.groups, rows.split)
+        return LabelledSet(rows.targets, rows.private, rows.groups, rows.split)
 
     @property
     def labels(self) -> Labels:
@@ -63,7 +62,7 @@ class Study:
 
     def fit(self, stage: Stage, name: str) -> State:
         """Trains a stage, or goes on from its last checkpoint."""
-        with claim_run(self.folder / "training" / name, {}) as run:
+        with lock_run(self.folder / "training" / name, {}) as run:
 
             def report(_: str, done: int, total: int) -> None:
                 self.progress(f"Training {name}", done, total)

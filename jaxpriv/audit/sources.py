@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from jaxpriv.audit.core import audit
-from jaxpriv.audit.gan import GanAttack
-from jaxpriv.audit.results import Audit
+from jaxpriv._progress import Progress, collect_notes
+from jaxpriv.audit._core import audit
+from jaxpriv.audit._results import Audit
 from jaxpriv.config import MaxLeak
-from jaxpriv.data.cache import decode_cached
-from jaxpriv.data.images import list_files
-from jaxpriv.data.labelled_features import read_labelled_features
-from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.tables import Table
-from jaxpriv.notes import collect_notes
-from jaxpriv.progress import Progress
+from jaxpriv.data._decoding import decode_cached
+from jaxpriv.data._images import list_files
+from jaxpriv.data._pixels import Preparation
+from jaxpriv.data._tables import Table
+from jaxpriv.data.dataset import read_labelled_features
+
+if TYPE_CHECKING:
+    from jaxpriv.audit.gan import GanAttack
 
 
 def audit_files(
@@ -28,7 +30,7 @@ def audit_files(
     max_leak: float | Mapping[str, float] | MaxLeak = None,
     size: int | None = None,
     skip_bad: bool = False,
-    gan: GanAttack | None = None,
+    gan: "GanAttack | None" = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Audit:

@@ -6,23 +6,24 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxpriv.bench.cases import LOSSES, Case
-from jaxpriv.bench.losses import (
+from jaxpriv._distributed import hosts
+from jaxpriv._progress import Progress, quiet
+from jaxpriv.bench._cases import LOSSES, Case
+from jaxpriv.bench._timing import (
     GRADIENT_TOLERANCE,
     LossCheck,
     LossSpeed,
+    StepSpeed,
     check_loss,
     has_fused_kernel,
+    product_rate,
     time_loss,
     time_split_loss,
+    time_training,
 )
-from jaxpriv.bench.steps import StepSpeed, time_training
-from jaxpriv.bench.timing import product_rate
 from jaxpriv.config import preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.kernels.tile import WIDEST_FUSED_ROW
-from jaxpriv.progress import Progress, quiet
-from jaxpriv.training import hosts
+from jaxpriv.losses._kernels.tile import WIDEST_FUSED_ROW
 
 CHECKED_ROWS = 1500  # Several tiles of any back end, the last one ragged.
 

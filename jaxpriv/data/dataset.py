@@ -1,4 +1,4 @@
-"""One labelled, split and decoded dataset, from any source."""
+"""Images or features from any source, with their labels."""
 
 import contextlib
 import dataclasses
@@ -7,20 +7,24 @@ import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxpriv.data import sources, tfds_files
-from jaxpriv.data.cache import Decoded, decode_cached
-from jaxpriv.data.columns import Column
-from jaxpriv.data.decoding import Hosts
-from jaxpriv.data.labels import Labels, select_labels
-from jaxpriv.data.preparation import Preparation
-from jaxpriv.data.splits import check_split, is_test_drawn, split_rows
-from jaxpriv.data.tfds_source import tfds_source
+from jaxpriv._labelled import Column
+from jaxpriv._progress import Progress, collect_notes, note
+from jaxpriv.data import _celeba as celeba
+from jaxpriv.data import _sources as sources
+from jaxpriv.data import _templates as templates
+from jaxpriv.data._decoding import Decoded, Hosts, decode_cached
+from jaxpriv.data._joining import join_rows
+from jaxpriv.data._labels import Labels, check_split, is_test_drawn, select_labels, split_rows
+from jaxpriv.data._names import is_image_name
+from jaxpriv.data._pixels import Preparation
+from jaxpriv.data._tables import read_table
+from jaxpriv.data._tfds import as_url, mirror, named_folder, prepared_folder, tfds_source
+from jaxpriv.data.features import FeatureFile, read_feature_file
 from jaxpriv.errors import JaxprivError
-from jaxpriv.notes import collect_notes
-from jaxpriv.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,22 +77,22 @@ def open_source(
 ) -> sources.Source:
     """Lists the images and reads the labels. A local path wins over a name."""
     if data is None and labels is not None:
-        raise JaxprivError("--labels needs what it describes: pass --data or --features.")
+        raise JaxprivError("`labels` needs what it describes: pass `data` or `features`.")
     name = "digits" if data is None else str(data)
     path = Path(name).expanduser()
-    url = tfds_files.as_url(name)
+    url = as_url(name)
     local = data is not None and url is None and path.exists()
-    folder = tfds_files.prepared_folder(path) if local and path.is_dir() else None
+    folder = prepared_folder(path) if local and path.is_dir() else None
     if local and folder is None:
         return sources.local_source(path, labels, wanted)
     if labels is not None:
         raise JaxprivError(
             f"{name} is {'a TFDS dataset' if folder else 'missing'}: "
-            "with --labels, the data must be a folder or zip of images."
+            "with `labels`, the data must be a folder or zip of images."
         )
     if folder is None and name == "digits":
         return sources.digits()
-    folder = folder or (tfds_files.mirror(url, progress) if url else tfds_files.named_folder(name))
+    folder = folder or (mirror(url, progress) if url else named_folder(name))
     return tfds_source(folder, progress)
 
 
@@ -162,3 +166,49 @@ def _fingerprint(decoded: Decoded, labels: Labels, split: np.ndarray) -> str:
     for array in (split, *codes, *([] if labels.groups is None else [labels.groups])):
         digest.update(array.astype("<i4").tobytes())
     return digest.hexdigest()[:16]
+
+
+class LabelledFeatures(NamedTuple):
+    """All the features, and the labels of their usable rows.
+
+    Attributes:
+        images: The image behind each row, if the features say.
+        in_step: True if each row is known to have its own labels. None if that is the user's word,
+            and False if these may be templates that `encode` shuffled.
+    """
+
+    file: FeatureFile
+    labels: Labels
+    images: list[str] | None
+    in_step: bool | None
+
+
+def read_labelled_features(
+    features: Path, labels: Path, columns: Sequence[str], group: str | None
+) -> LabelledFeatures:
+    """Joins them directly, or through the record that `encode` left beside templates."""
+    table = read_table(labels, columns)
+    table = celeba.complete(table, labels, table.likeliest_files())
+    file = read_feature_file(features, table.header.__contains__)
+    order = templates.read_order(features, file.values)
+    are_shuffled = templates.are_marked_as_shuffled(features)
+    if order is None and are_shuffled:
+        raise JaxprivError(
+            f"{features} holds templates in a secret order, so no table describes them row by "
+            f"row. Put the {templates.order_file(features).name} that encode wrote beside them."
+        )
+    count, wanted = len(file.values), [*columns, *filter(None, [group])]
+    if order is None:
+        names, is_checked = file.names, False
+        rows, by_name = join_rows(table, count, names, wanted)
+    else:
+        note("The templates' record says which image or row of features lies behind each.")
+        names, is_checked = order.names, order.is_checked
+        behind = np.arange(count) if order.rows is None else order.rows
+        rows, by_name = join_rows(table, count, order.take(np.argsort(behind)).names, wanted)
+        rows, by_name = rows[behind], by_name and is_checked
+    in_step = True if by_name else None
+    if not (by_name or is_checked) and (are_shuffled or templates.look_like_templates(file.values)):
+        in_step = False
+    images = next((cells for cells in names.values() if is_image_name(cells[0])), None)
+    return LabelledFeatures(file, select_labels(table.take(rows), columns, group), images, in_step)

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpriv.data import celeba, tfds_files
+from jaxpriv._labelled import TRAIN
+from jaxpriv._progress import Progress, collect_notes
+from jaxpriv.data import _celeba as celeba
+from jaxpriv.data._decoding import decode_blocks, report_bad
+from jaxpriv.data._labels import SPLIT_NAMES, split_column, stated_split
+from jaxpriv.data._names import is_image_name
+from jaxpriv.data._pixels import Preparation, Stored, as_image
+from jaxpriv.data._sources import Source
+from jaxpriv.data._tfds import INFO, NAME_KEY, as_url, import_tfds, remote
 from jaxpriv.data.dataset import open_source
-from jaxpriv.data.decoding import decode_blocks, report_bad
-from jaxpriv.data.names import is_image_name
-from jaxpriv.data.preparation import Preparation, Stored, as_image
-from jaxpriv.data.sources import Source
-from jaxpriv.data.splits import SPLIT_NAMES, TRAIN, split_column, stated_split
-from jaxpriv.data.tfds_source import NAME_KEY
 from jaxpriv.errors import JaxprivError
-from jaxpriv.notes import collect_notes
-from jaxpriv.progress import Progress
 
 _SHARD_ROWS = 20_000
 
@@ -49,14 +49,15 @@ def prepare(
         skip_bad: Leave out and count unreadable files, instead of stopping with a list of them.
         progress: Called with a task's name, how much is done and the total.
     """
-    url, folder = tfds_files.as_url(out), Path(out).expanduser().absolute()
+    url, folder = as_url(out), Path(out).expanduser().absolute()
     if url is None:
         in_use = folder.exists() and (folder.is_file() or any(folder.iterdir()))
     else:
-        with tfds_files.remote(url) as (storage, root):
+        with remote(url) as (storage, root):
             in_use = bool(storage.find(root))
     if in_use:
         raise JaxprivError(f"{url or out} is not empty. Give a new folder, or delete that one.")
+    import_tfds()  # Before the wait for the images.
     with collect_notes() as notes:
         source = open_source(data, labels, progress=progress)
         split = stated_split(source.table)
@@ -76,8 +77,8 @@ def prepare(
         if url is None:
             draft.replace(folder)
         else:
-            with tfds_files.remote(url) as (storage, root):
-                for file in sorted(draft.iterdir(), key=lambda f: f.name == tfds_files.INFO):
+            with remote(url) as (storage, root):
+                for file in sorted(draft.iterdir(), key=lambda f: f.name == INFO):
                     storage.put_file(str(file), f"{root}/{file.name}")
     parts = list(kept.values())
     return Prepared({n: parts.count(n) for n in SPLIT_NAMES if n in parts}, columns, tuple(notes))
@@ -86,8 +87,7 @@ def prepare(
 def _write(
     source: Source, split_of: dict[int, str], folder: Path, progress: Progress | None
 ) -> tuple[str, ...]:
-    import tensorflow_datasets as tfds
-
+    tfds = import_tfds()
     table = source.table
     stated = split_column(table)
     columns = {

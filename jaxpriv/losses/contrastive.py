@@ -13,12 +13,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxpriv.kernels import ring
-from jaxpriv.kernels.backends import Backend, Placement
-from jaxpriv.kernels.contrastive import LOWEST_UNSHIFTED_TEMPERATURE, Contrast, pool_similarities
-from jaxpriv.kernels.gradients import sum_of_shares
-from jaxpriv.kernels.tile import Tree
-from jaxpriv.losses import checks, sharded
+from jaxpriv.losses import _checks as checks
+from jaxpriv.losses import _sharded as sharded
+from jaxpriv.losses._kernels import ring
+from jaxpriv.losses._kernels.backends import Backend, Placement
+from jaxpriv.losses._kernels.contrastive import (
+    LOWEST_UNSHIFTED_TEMPERATURE,
+    Contrast,
+    pool_similarities,
+)
+from jaxpriv.losses._kernels.gradients import sum_of_shares
+from jaxpriv.losses._kernels.tile import Tree
 
 Reduction = Literal["mean", "none"]
 

@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpriv.kernels import ring
-from jaxpriv.kernels.backends import Backend, Placement
-from jaxpriv.kernels.dependence import FEWEST_UNBIASED_ROWS, Dependence, dependence_share
-from jaxpriv.kernels.distances import Distances
-from jaxpriv.kernels.gradients import sum_of_shares
-from jaxpriv.kernels.tile import Tree
-from jaxpriv.losses import checks, sharded
+from jaxpriv.losses import _checks as checks
+from jaxpriv.losses import _sharded as sharded
+from jaxpriv.losses._kernels import ring
+from jaxpriv.losses._kernels.backends import Backend, Placement
+from jaxpriv.losses._kernels.dependence import FEWEST_UNBIASED_ROWS, Dependence, dependence_share
+from jaxpriv.losses._kernels.distances import Distances
+from jaxpriv.losses._kernels.gradients import sum_of_shares
+from jaxpriv.losses._kernels.tile import Tree
 
 
 def squared_distance_correlation(

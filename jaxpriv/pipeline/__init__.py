@@ -1,16 +1,18 @@
-"""The stages in order: the functions behind ``train``, ``encode``, ``classify`` and ``export``."""
+"""The functions behind ``train``, ``encode``, ``classify`` and ``export``."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jaxpriv.pipeline.examples import load_features, load_images
-from jaxpriv.pipeline.exporting import export
-from jaxpriv.pipeline.model import Model, load_model
-from jaxpriv.pipeline.sharing import classify, encode
+from jaxpriv._lazy import on_use
 
 if TYPE_CHECKING:
-    from jaxpriv.pipeline.stages import train
+    from jaxpriv.pipeline._examples import Examples, load_features, load_images
+    from jaxpriv.pipeline._export import export
+    from jaxpriv.pipeline._inference import classify, encode
+    from jaxpriv.pipeline._model import Model, load_model
+    from jaxpriv.pipeline._training import train
 
 __all__ = [
+    "Examples",
     "Model",
     "classify",
     "encode",
@@ -20,12 +22,13 @@ __all__ = [
     "load_model",
     "train",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Loads `train` on use: its attackers' libraries would double the other commands' start."""
-    if name != "train":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jaxpriv.pipeline.stages import train
-
-    return train
+__getattr__ = on_use(
+    __name__,
+    {
+        "._examples": "Examples load_features load_images",
+        "._export": "export",
+        "._inference": "classify encode",
+        "._model": "Model load_model",
+        "._training": "train",
+    },
+)

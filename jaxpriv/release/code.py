@@ -1,6 +1,6 @@
-"""The finite code: from features to the chance of each word, and from words to templates.
+"""The finite code: from features to the chance of each codeword, and from codewords to templates.
 
-A word is one class of every target, then some bits of detail. Its number counts through the
+A codeword is one class of every target, then some bits of detail. Its number counts through the
 classes of the first target most slowly, and through the last bit fastest.
 """
 
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxpriv.models.precision import in_float32
+from jaxpriv._models.apply import in_float32
 
-MOST_WORDS = 1024
-MOST_COUNTS = 2**24  # Combinations × private classes × words.
+MOST_CODEWORDS = 1024
+MOST_COUNTS = 2**24  # Combinations × private classes × codewords.
 _SUREST_LOG_ODDS = 8.0
 _HARDENING = 1e7
 
@@ -25,27 +25,27 @@ class Code(NamedTuple):
     """What is learnt, as arrays.
 
     Attributes:
-        labelling: For each target, how the reader's opinion shifts its classes: (context, 1 + k).
+        equalized_odds: For each target, how the logits shift its classes: (context, 1 + k).
         projection: Standardised features to the values that the bits are cut from: (d, bits).
-        offsets: Bit j's offset after each word of j bits, in row j: (bits, words).
+        offsets: Bit j's offset after each codeword of j bits, in row j: (bits, codewords).
         constant: The chance of each combination of labels being given whatever the input is.
     """
 
-    labelling: list[np.ndarray]
+    equalized_odds: list[np.ndarray]
     projection: np.ndarray
     offsets: np.ndarray
     constant: np.ndarray | None = None
 
     @property
     def classes(self) -> tuple[int, ...]:
-        return tuple(weights.shape[1] - 1 for weights in self.labelling)
+        return tuple(weights.shape[1] - 1 for weights in self.equalized_odds)
 
     @property
     def bits(self) -> int:
         return self.projection.shape[1]
 
     @property
-    def words(self) -> int:
+    def codewords(self) -> int:
         return math.prod(self.classes) << self.bits
 
     @property
@@ -57,11 +57,11 @@ class Code(NamedTuple):
 
     def hardened(self) -> "Code":
         """The code that always takes the likelier way, and leaves nothing to a draw."""
-        labelling = [np.array(weights) for weights in self.labelling]
-        for weights in labelling:
+        equalized_odds = [np.array(weights) for weights in self.equalized_odds]
+        for weights in equalized_odds:
             weights[0, 0] += np.log(_HARDENING)
         projection, offsets = _HARDENING * self.projection, _HARDENING * self.offsets
-        return self._replace(labelling=labelling, projection=projection, offsets=offsets)
+        return self._replace(equalized_odds=equalized_odds, projection=projection, offsets=offsets)
 
 
 @jax.jit(static_argnums=1)
@@ -72,7 +72,7 @@ def context(logits: Sequence[Float[Array, "n _"]], target: int) -> Float[Array, 
     return jnp.concatenate([jnp.ones((logits[0].shape[0], 1)), *centred], axis=1)
 
 
-def label_chances(
+def label_probabilities(
     weights: Array | np.ndarray, known: Float[Array, "n context"], logits: Array
 ) -> Float[Array, "n k"]:
     """One target's released class. The context moves its thresholds and how sharp they are."""
@@ -83,30 +83,30 @@ def label_chances(
 
 @jax.jit
 @in_float32
-def chances(
+def probabilities(
     code: Code, features: Float[Array, "n d"], logits: Sequence[Float[Array, "n _"]]
 ) -> Float[Array, "n words"]:
-    """The chance of each word. ``logits`` are the reader's, of the targets and then the secrets."""
+    """Of each codeword. ``logits`` are the classifier's, of the targets and then the secrets."""
 
-    def extend(words: Array, endings: Array) -> Array:
-        return (words[:, :, None] * endings).reshape(words.shape[0], -1)
+    def extend(codewords: Array, endings: Array) -> Array:
+        return (codewords[:, :, None] * endings).reshape(codewords.shape[0], -1)
 
-    words = jnp.ones((features.shape[0], 1))
-    for target, weights in enumerate(code.labelling):
-        labels = label_chances(weights, context(logits, target), logits[target])
-        words = extend(words, labels[:, None])
+    codewords = jnp.ones((features.shape[0], 1))
+    for target, weights in enumerate(code.equalized_odds):
+        labels = label_probabilities(weights, context(logits, target), logits[target])
+        codewords = extend(codewords, labels[:, None])
     if code.constant is not None:
-        words = (1 - code.constant.sum()) * words + code.constant
+        codewords = (1 - code.constant.sum()) * codewords + code.constant
     values = features @ code.projection
     for bit in range(code.bits):
-        log_odds = values[:, bit, None] + code.offsets[bit, : words.shape[1]]
-        words = extend(words, jax.nn.sigmoid(jnp.stack([-log_odds, log_odds], axis=2)))
-    return words
+        log_odds = values[:, bit, None] + code.offsets[bit, : codewords.shape[1]]
+        codewords = extend(codewords, jax.nn.sigmoid(jnp.stack([-log_odds, log_odds], axis=2)))
+    return codewords
 
 
 def codebook(code: Code) -> np.ndarray:
-    """Each word's template: every target's class as one-hot columns, then the bits as ±1."""
-    digits = np.unravel_index(np.arange(code.words), (*code.classes, *[2] * code.bits))
+    """Each codeword's template: every target's class as one-hot columns, then the bits as ±1."""
+    digits = np.unravel_index(np.arange(code.codewords), (*code.classes, *[2] * code.bits))
     labels = [np.eye(count)[digit] for count, digit in zip(code.classes, digits, strict=False)]
     bits = [2 * digit[:, None] - 1 for digit in digits[len(labels) :]]
     return np.hstack([*labels, *bits], dtype=np.float32)

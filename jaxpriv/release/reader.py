@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpriv._models.apply import in_float32, map_rows
+from jaxpriv._training.defence import classifier
+from jaxpriv._training.devices import run_steps
+from jaxpriv._training.stages import Stage
 from jaxpriv.config import DefenceConfig
-from jaxpriv.models.batching import in_batches, map_batches
-from jaxpriv.models.precision import in_float32
-from jaxpriv.training.defence import classifier
-from jaxpriv.training.devices import run_steps
-from jaxpriv.training.stages import Stage
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +32,7 @@ class Reader:
 
     def read(self, features: np.ndarray) -> list[np.ndarray]:
         """`logits` of any number of rows."""
-        joined = map_batches(functools.partial(_joined, self), in_batches(features))
+        joined = map_rows(functools.partial(_joined, self), features)
         return np.split(joined, np.cumsum(self.classes[:-1]), axis=1)
 
 

@@ -10,29 +10,31 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxpriv.audit.attackers import quick_attackers
-from jaxpriv.audit.attribute import Attack, combine_labels
-from jaxpriv.audit.inputs import check_columns, check_indexes, number_values
-from jaxpriv.audit.results import Audit
-from jaxpriv.audit.views import make_views
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet, LabelledSet, draw_parts
+from jaxpriv._models.apply import finite_templates, fit_scaler, standardise
+from jaxpriv._stats.splits import relate_rows
+from jaxpriv._training.devices import fit_batch
+from jaxpriv._training.stages import defence_stage
+from jaxpriv.audit._attackers import make_views, quick_attackers
+from jaxpriv.audit._attribute import Attack, combine_labels
+from jaxpriv.audit._inputs import check_columns, check_indexes, number_values
+from jaxpriv.audit._results import Audit
 from jaxpriv.config import Config, DefenceConfig, MaxLeak, check_max_leak
-from jaxpriv.data.columns import Column
-from jaxpriv.data.splits import TEST, TRAIN, VALIDATION, draw_parts
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.batching import finite_templates, fit_scaler, standardise
-from jaxpriv.release import outlook
+from jaxpriv.release._fitting import fit_code, with_certificate
+from jaxpriv.release._forecast import (
+    check_countable,
+    further_test_people,
+    look_ahead,
+    with_test_people,
+)
 from jaxpriv.release.code import codebook
-from jaxpriv.release.fitting import fit_code, with_certificate
 from jaxpriv.release.reader import train_alone
 from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
-from jaxpriv.release.study import Population, Study
-from jaxpriv.stats.splits import relate_rows
-from jaxpriv.training.devices import fit_batch
-from jaxpriv.training.stages import defence_stage
 
 
 class CertifiedTemplates(TransformerMixin, BaseEstimator):
-    """Turns features into words of a finite code that keep ``y`` and hide ``private``.
+    """Turns features into codewords of a finite code that keep ``y`` and hide ``private``.
 
     It does what ``jaxpriv train --features`` does, with quick attackers and no report. A fitted
     one holds its secret ``key_``, so guard a pickle of it as you would a run folder.
@@ -87,13 +89,13 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        population = _population(len(features), y, private, groups, seed := int(seed))
-        limits = population.limits(_by_column(self.max_leak, list(population.private)))
-        outlook.check_countable(population)
-        further = outlook.further_test_people(population, limits, seed)
-        population = outlook.with_test_people(population, further, seed)
-        test, labels = population.rows(TEST), population.labels
-        if obstacles := outlook.look_ahead(population, test, limits, is_code=True).obstacles:
+        labelled = _labelled_set(len(features), y, private, groups, seed := int(seed))
+        limits = labelled.limits(_by_column(self.max_leak, list(labelled.private)))
+        check_countable(labelled)
+        further = further_test_people(labelled, limits, seed)
+        labelled = with_test_people(labelled, further, seed)
+        test, labels = labelled.rows(TEST), labelled.labels
+        if obstacles := look_ahead(labelled, test, limits, is_code=True).obstacles:
             Audit(obstacles=obstacles).judged(limits).decision.require()
 
         schedule = fit_batch(DefenceConfig.schedule, len(labels.rows), 1)
@@ -101,16 +103,16 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         scaler, key = fit_scaler(features[labels.rows]), secrets.token_bytes(KEY_BYTES)
         scaled = standardise(scaler, features)
         params = train_alone(defence_stage(config, scaled, scaled, labels))["classifier"]
-        study = Study(population, scaled, scaler["scale"])
-        coder, certificate = fit_code(study, params, limits, seed)
+        dataset = FeatureSet(labelled, scaled, scaler["scale"])
+        coder, certificate = fit_code(dataset, params, limits, seed)
         tested = finite_templates(coder.templates, scaled[test], keyed_draws(key, features[test]))
-        result = with_certificate(_attack(tested, population, seed), certificate)
+        result = with_certificate(_attack(tested, labelled, seed), certificate)
         result.judged(limits).decision.require()
 
         self.scaler_, self.coder_, self.key_, self.certificate_ = scaler, coder, key, certificate
         self.codebook_, self.bits_ = codebook(coder.code), coder.code.bits
         bounds = [*certificate.private.values(), certificate.joint]
-        self.bounds_ = [b.bound for b in bounds if b] or [None] * len(population.secrets)
+        self.bounds_ = [b.bound for b in bounds if b] or [None] * len(labelled.secrets)
         self.test_rows_ = test
         return self
 
@@ -135,19 +137,18 @@ class CertifiedTemplates(TransformerMixin, BaseEstimator):
         return tags
 
 
-def _population(rows: int, y: Any, private: Any, groups: Any, seed: int) -> Population:
+def _labelled_set(rows: int, y: Any, private: Any, groups: Any, seed: int) -> LabelledSet:
     if y is None or private is None:
         raise JaxprivError("fit needs y, the labels to keep, and private, those to hide.")
-    hidden, kept = (
-        {name: Column(each.codes, tuple(each.classes)) for name, each in columns.items()}
-        for columns in check_columns(_named("private", private), _named("y", y), rows)
+    private_columns, target_columns = check_columns(
+        _named("private", private), _named("y", y), rows
     )
     people = None if groups is None else number_values("groups", groups, rows).codes
     everyone = np.arange(rows) if people is None else people
     split = draw_parts(np.full(rows, TRAIN, np.int8), everyone, [TEST, VALIDATION], seed)
     if not (split == TRAIN).any():
         raise JaxprivError("There are too few people to train, validate and test on.")
-    return Population(kept, hidden, people, split)
+    return LabelledSet(target_columns, private_columns, people, split)
 
 
 def _named(name: str, labels: Any) -> dict[str, np.ndarray]:
@@ -168,16 +169,18 @@ def _by_column(max_leak: Any, columns: list[str]) -> MaxLeak:
     return check_max_leak(dict(zip(columns, max_leak, strict=True)))
 
 
-def _attack(templates: np.ndarray, population: Population, seed: int) -> Audit:
+def _attack(templates: np.ndarray, labelled: LabelledSet, seed: int) -> Audit:
     """Of the test rows. The quick attackers include a code's best, the look-up table."""
-    test, rng = population.rows(TEST), np.random.default_rng(seed)
+    test, rng = labelled.rows(TEST), np.random.default_rng(seed)
     private, targets = (
         {name: column.take(test).values() for name, column in columns.items()}
-        for columns in (population.private, population.targets)
+        for columns in (labelled.private, labelled.targets)
     )
-    hidden, kept = check_columns(private, targets, len(test))
-    people = None if population.groups is None else population.people(test)
-    rows = relate_rows(templates, combine_labels(hidden | kept, len(test)), people)
-    attack = Attack(templates, make_views(templates), rows, kept, quick_attackers)
-    leaks = {name: attack.on(secret, rng) for name, secret in hidden.items()}
-    return Audit(private=leaks, joint=attack.on_all(hidden, rng))
+    private_columns, target_columns = check_columns(private, targets, len(test))
+    people = None if labelled.groups is None else labelled.people(test)
+    rows = relate_rows(
+        templates, combine_labels(private_columns | target_columns, len(test)), people
+    )
+    attack = Attack(templates, make_views(templates), rows, target_columns, quick_attackers)
+    leaks = {name: attack.on(secret, rng) for name, secret in private_columns.items()}
+    return Audit(private=leaks, joint=attack.on_all(private_columns, rng))

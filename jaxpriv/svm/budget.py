@@ -8,7 +8,7 @@ from typing import Any, Self
 from scipy import special
 
 from jaxpriv.errors import JaxprivError
-from jaxpriv.svm.mechanism import check_guarantee, gaussian_epsilon, gaussian_mu
+from jaxpriv.svm._mechanism import check_guarantee, gaussian_epsilon, gaussian_mu
 
 _ROUNDING = 1 + 1e-12  # So that three fits at 0.1 fit into 0.3.
 _ONE_PROCESS = threading.Lock()

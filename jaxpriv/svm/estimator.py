@@ -10,10 +10,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 
 from jaxpriv.errors import JaxprivError
-from jaxpriv.svm import conditioning, descent, grid, inputs
+from jaxpriv.svm import _descent as descent
+from jaxpriv.svm import inputs
+from jaxpriv.svm._descent import centre, private_count, whiten
+from jaxpriv.svm._mechanism import Mechanism, blocks, check_guarantee, is_number, random_bytes
 from jaxpriv.svm.budget import Budget
 from jaxpriv.svm.features import FeatureMap, declared_shape
-from jaxpriv.svm.mechanism import Mechanism, check_guarantee, is_number, random_bytes
 
 _MAX_COUNTS = {"n_components": inputs.MAX_FEATURES, "max_iter": 100_000, "n_samples": 10**12}
 _PREDICTED_VALUES = 2**23
@@ -95,9 +97,9 @@ class PrivateSVC(ClassifierMixin, BaseEstimator):
             self.budget.charge(claimed, delta)
 
         rows = features(rows, spare_columns=1)
-        count = self.n_samples or conditioning.private_count(len(rows), mechanism)
-        mean, constant = conditioning.centre(rows, features.radius, count, mechanism)
-        whitening = conditioning.whiten(rows, count, mechanism)
+        count = self.n_samples or private_count(len(rows), mechanism)
+        mean, constant = centre(rows, features.radius, count, mechanism)
+        whitening = whiten(rows, count, mechanism)
         schedule = descent.plan(count, rows.shape[1], self.max_iter, mechanism)
         weights = descent.descend(rows, codes, len(classes), schedule, 1 / self.C, mechanism)
 
@@ -120,8 +122,8 @@ class PrivateSVC(ClassifierMixin, BaseEstimator):
 
     def _scores(self, X: ArrayLike) -> np.ndarray:
         rows = inputs.new_rows(self, X)
-        blocks = grid.blocks(len(rows), self.coef_.shape[1], _PREDICTED_VALUES)
-        scores = [self._features.reported(rows[block]) @ self.coef_.T for block in blocks]
+        parts = blocks(len(rows), self.coef_.shape[1], _PREDICTED_VALUES)
+        scores = [self._features.reported(rows[block]) @ self.coef_.T for block in parts]
         return np.concatenate(scores) + self.intercept_
 
     def _feature_map(self, columns: int) -> FeatureMap:

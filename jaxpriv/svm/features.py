@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxpriv.errors import JaxprivError
-from jaxpriv.svm import grid
+from jaxpriv.svm._mechanism import blocks
 from jaxpriv.svm.inputs import Bounds
 
 _MAX_CHANNELS = 16
@@ -67,7 +67,7 @@ class FeatureMap:
         """float32 features, followed by columns of zeros."""
         width = self.width
         features = np.zeros((len(rows), width + spare_columns), np.float32)
-        for block in grid.blocks(len(rows), max(width, rows.shape[1]), _BLOCK_VALUES):
+        for block in blocks(len(rows), max(width, rows.shape[1]), _BLOCK_VALUES):
             features[block, :width] = self._map(rows[block])
         return features
 
@@ -88,7 +88,7 @@ class FeatureMap:
     def _map(self, rows: np.ndarray) -> np.ndarray:
         values = self.bounds.scale(rows)
         if self.image_shape:
-            from jaxpriv.svm.image_features import image_features
+            from jaxpriv.svm._image_features import image_features
 
             images = values.astype(np.float32).reshape(-1, *self.image_shape)
             values = image_features(images, self.coarse)

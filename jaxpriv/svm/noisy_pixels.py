@@ -14,8 +14,15 @@ from sklearn.svm import SVC
 from sklearn.utils import Tags
 
 from jaxpriv.errors import JaxprivError
-from jaxpriv.svm import inputs, noise
-from jaxpriv.svm.mechanism import check_guarantee, random_bytes
+from jaxpriv.svm import inputs
+from jaxpriv.svm._mechanism import (
+    MAX_SCALE,
+    RandomBytes,
+    check_guarantee,
+    discrete_laplace,
+    random_bytes,
+    uniform,
+)
 
 _LEVELS = 2**16  # Grid steps from the low bound to the high one.
 _MAX_LABEL_EPSILON = 10
@@ -108,7 +115,7 @@ def image_epsilon(epsilon: float, per: str, bounds: inputs.Bounds) -> float:
 
 
 def noised_rows(
-    rows: np.ndarray, bounds: inputs.Bounds, epsilon: float, per: str, source: noise.RandomBytes
+    rows: np.ndarray, bounds: inputs.Bounds, epsilon: float, per: str, source: RandomBytes
 ) -> np.ndarray:
     """The rows clipped, rounded to a grid and given discrete Laplace noise, in their units."""
     steps = np.rint(bounds.scale(rows) * _LEVELS).astype(np.int64)
@@ -118,25 +125,23 @@ def noised_rows(
             each = Fraction(epsilon) * Fraction(span)
         else:
             each = (Fraction(epsilon) - _label_epsilon(epsilon)) / len(ranges)
-        if (scale := math.ceil(_LEVELS / each)) > noise.MAX_SCALE:
+        if (scale := math.ceil(_LEVELS / each)) > MAX_SCALE:
             raise JaxprivError("epsilon is too small for these bounds and so many features.")
         count = len(rows) * int(np.sum(ranges == span))
-        steps[:, ranges == span] += noise.discrete_laplace(source, scale, count).reshape(
-            len(rows), -1
-        )
+        steps[:, ranges == span] += discrete_laplace(source, scale, count).reshape(len(rows), -1)
     return bounds.low + steps * ranges / _LEVELS
 
 
 def noised_labels(
-    codes: np.ndarray, classes: int, epsilon: Fraction, source: noise.RandomBytes
+    codes: np.ndarray, classes: int, epsilon: Fraction, source: RandomBytes
 ) -> np.ndarray:
     """Randomised response: the true class is ``exp(epsilon)`` times as likely as any other."""
     noised = codes.copy()
     open_rows = np.arange(len(codes))
     while len(open_rows):
-        offered = noise.uniform(source, classes, len(open_rows))
+        offered = uniform(source, classes, len(open_rows))
         # A Laplace magnitude reaches m with probability at least exp(-m / scale).
-        sizes = np.abs(noise.discrete_laplace(source, 2**32, len(open_rows)))
+        sizes = np.abs(discrete_laplace(source, 2**32, len(open_rows)))
         taken = (offered == codes[open_rows]) | (sizes >= math.floor(epsilon * 2**32))
         noised[open_rows[taken]] = offered[taken]
         open_rows = open_rows[~taken]

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from scipy.stats import ortho_group
 
-from jaxpriv.audit import audit, core
-from jaxpriv.audit.attackers import look_up
-from jaxpriv.audit.crossfit import cross_fit
+from jaxpriv._stats.leak import Cells, estimate_leak
+from jaxpriv._stats.splits import split_by_person
+from jaxpriv.audit import _core as core
+from jaxpriv.audit import audit
+from jaxpriv.audit._attackers import look_up
+from jaxpriv.audit._attribute import cross_fit
 from jaxpriv.errors import JaxprivError
-from jaxpriv.stats.leak import Cells, estimate_leak
-from jaxpriv.stats.splits import split_by_person
 
 
 @pytest.fixture

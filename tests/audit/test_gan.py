@@ -5,12 +5,17 @@ import pytest
 from safetensors.numpy import save_file
 from sklearn.datasets import load_digits
 
+from jaxpriv._training.state import new_state
 from jaxpriv.audit import audit
-from jaxpriv.audit.gan import GanAttack, make_gan_step
+from jaxpriv.audit.gan import (
+    Discriminator,
+    GanAttack,
+    Generator,
+    load_vgg,
+    make_gan_step,
+    vgg_features,
+)
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.decoder import Discriminator, Generator
-from jaxpriv.models.vgg import load_vgg, vgg_features
-from jaxpriv.training.state import new_state
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxpriv.audit.linking import link_people
-from jaxpriv.audit.views import make_views
-from jaxpriv.stats.splits import relate_rows
+from jaxpriv._stats.splits import relate_rows
+from jaxpriv.audit._attackers import make_views
+from jaxpriv.audit._linking import link_people
 
 PERSON = np.repeat(np.arange(1000), 3)
 TARGET = PERSON % 2

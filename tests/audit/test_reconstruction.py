@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from jaxpriv.audit.decoders import mean_decoder
-from jaxpriv.audit.reconstruction import reconstruct
-from jaxpriv.audit.views import make_views
+from jaxpriv.audit._attackers import make_views
+from jaxpriv.audit._reconstruction import mean_decoder, reconstruct
 
 DIGITS = load_digits()
 IMAGES = (DIGITS.images[..., None] * 15).astype(np.uint8)

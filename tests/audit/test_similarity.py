@@ -3,7 +3,7 @@ import pytest
 from scipy.ndimage import gaussian_filter
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from jaxpriv.audit.similarity import compare_images, count_scales
+from jaxpriv.audit._reconstruction import compare_images, count_scales
 
 
 def pair(side):

@@ -3,15 +3,14 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from jaxpriv.bench import dense
-from jaxpriv.bench.cases import LOSSES, Case
-from jaxpriv.bench.losses import check_loss, time_loss
-from jaxpriv.bench.steps import time_stage
+from jaxpriv._training.stages import synthetic_stage
+from jaxpriv.bench import _dense as dense
+from jaxpriv.bench._cases import LOSSES, Case
+from jaxpriv.bench._timing import check_loss, time_loss, time_stage
 from jaxpriv.bench.suite import benchmark
 from jaxpriv.cli import app
 from jaxpriv.config import preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.training.synthetic import synthetic_stage
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -28,10 +27,11 @@ def test_a_dense_matrix_that_does_not_fit_is_skipped():
     assert time_loss(Case("supcon", 10**6), "dense").skipped == "too large"
 
 
-def test_a_scanned_stage_is_timed_per_step():
+def test_a_scanned_stage_is_timed_per_step(monkeypatch):
+    monkeypatch.setattr("jaxpriv.bench._timing.time_calls", lambda *_, **__: (1.0, 0.0))
     stage = synthetic_stage("defence", preset(defence="none"), 256, feature_size=8)
-    speed = time_stage("plain", stage, seconds=0.01)
-    assert speed.rows_per_second == pytest.approx(128 / speed.median_seconds)
+    speed = time_stage("plain", stage)  # A call is an epoch of two steps.
+    assert (speed.median_seconds, speed.rows_per_second) == (0.5, 256)
 
 
 def test_unknown_names_are_refused():
@@ -40,7 +40,7 @@ def test_unknown_names_are_refused():
 
 
 def test_command_writes_table_json_and_plot(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxpriv.training.process.keep_scratch_memory", lambda: None)
+    monkeypatch.setattr("jaxpriv._distributed.process.keep_scratch_memory", lambda: None)
     figures, plot = tmp_path / "bench.json", tmp_path / "bench.png"
     options = ["--loss", "unicon", "--size", "64", "--width", "8", "--no-steps", "--check"]
     result = CliRunner().invoke(app, ["bench", *options, "--json", figures, "--plot", plot])

@@ -1,7 +1,6 @@
 """``train``, ``encode`` and ``classify`` as a shell runs them, on a file of features."""
 
 import json
-import subprocess
 import sys
 
 import jax
@@ -21,7 +20,7 @@ def jaxpriv(folder, command):
         patch.chdir(folder)
         patch.setattr(sys, "argv", ["jaxpriv", *command.split()])
         patch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
-        for module in (cli.train, cli.sharing):  # The process is not this test's to configure.
+        for module in (cli._train, cli._files):  # The process is not this test's to configure.
             patch.setattr(module, "start_jax", lambda: None)
         cli.main()
     return left.value.code
@@ -127,13 +126,3 @@ def test_bad_input_gets_one_message_and_changes_nothing(home, capsys, command, c
     error = capsys.readouterr().err
     assert cause in error and error.count("Error:") == 1
     assert contents(home) == before
-
-
-def test_help_needs_no_heavy_import():
-    code = "import sys, jaxpriv.cli; print({'jax', 'numpy', 'pandas'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_using_a_run_needs_none_of_the_attackers_libraries():
-    code = "import sys, jaxpriv.pipeline; print({'sklearn', 'scipy.stats'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 from PIL import Image
 
+from jaxpriv._training.augment import _resampling, two_views
 from jaxpriv.config import Augmentation
-from jaxpriv.data.augment import _resampling, two_views
 
 IMAGES = np.random.default_rng(0).integers(256, size=(16, 12, 12, 3), dtype=np.uint8)
 NOTHING = Augmentation(min_area=1.0, flip=False, colour=0.0, grey=0.0, erase=0.0)

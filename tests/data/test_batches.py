@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxpriv.data.batches import Batches
+from jaxpriv._training.stages import Batches
 
 
 def test_hosts_share_each_batch_without_overlap_from_any_step():

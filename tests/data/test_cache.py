@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from jaxpriv.data import decoding
-from jaxpriv.data.cache import cache_folder, decode_cached
-from jaxpriv.data.images import list_files
-from jaxpriv.data.preparation import Preparation
+from jaxpriv.data import _decoding as decoding
+from jaxpriv.data._decoding import cache_folder, decode_cached
+from jaxpriv.data._images import list_files
+from jaxpriv.data._pixels import Preparation
 from jaxpriv.errors import JaxprivError
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
+from jaxpriv.data._decoding import read_batches
+from jaxpriv.data._images import list_files
 from jaxpriv.data.dataset import load_dataset
-from jaxpriv.data.decoding import read_batches
-from jaxpriv.data.images import list_files
 from jaxpriv.data.prepare import prepare
 from jaxpriv.errors import JaxprivError
 

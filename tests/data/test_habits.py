@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 
+from jaxpriv._models.pretrained import load_weights
 from jaxpriv.audit import audit
 from jaxpriv.data.features import read_features
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.weights import load_weights
 from jaxpriv.release.transformer import CertifiedTemplates
 
 

@@ -3,12 +3,13 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from jaxpriv.data import columns, rows
-from jaxpriv.data.joining import join_rows
-from jaxpriv.data.labels import select_labels
-from jaxpriv.data.tables import read_table
+from jaxpriv._progress import collect_notes
+from jaxpriv.data import _cells as rows
+from jaxpriv.data import _labels as columns
+from jaxpriv.data._joining import join_rows
+from jaxpriv.data._labels import select_labels
+from jaxpriv.data._tables import read_table
 from jaxpriv.errors import JaxprivError
-from jaxpriv.notes import collect_notes
 
 CLEAN = "file,Male,City\na.jpg,-1,Zürich\nb.jpg,1,Bern\nc.jpg,1,Zürich\n"
 NAMES = ["c.jpg", "a.jpg", "b.jpg"]

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxpriv.data.numbers import NumberReader
+from jaxpriv.data._cells import NumberReader
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxpriv.data import preparation
-from jaxpriv.data.preparation import Preparation, prepare_images
+from jaxpriv.data import _pixels as preparation
+from jaxpriv.data._pixels import Preparation, prepare_images
 
 # 8 wide and 6 high, with a different grey at every place.
 GREYS = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxpriv.data.labels import select_labels
-from jaxpriv.data.splits import split_rows
-from jaxpriv.data.tables import read_table
+from jaxpriv.data._labels import select_labels, split_rows
+from jaxpriv.data._tables import read_table
 from jaxpriv.errors import JaxprivError
 
 

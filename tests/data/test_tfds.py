@@ -14,7 +14,7 @@ import typer
 from PIL import Image
 from typer.testing import CliRunner
 
-from jaxpriv.cli import prepare as command
+from jaxpriv.cli import _files as command
 from jaxpriv.data.dataset import load_dataset
 from jaxpriv.data.prepare import prepare
 from jaxpriv.errors import JaxprivError

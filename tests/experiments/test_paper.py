@@ -10,9 +10,9 @@ from experiments.paper import __main__ as command
 from experiments.paper import datasets, figures, measures, tables
 from experiments.paper.methods import Row, share
 from experiments.paper.study import Study, kept
+from jaxpriv._progress import quiet
 from jaxpriv.config import Schedule, preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.progress import quiet
 
 PLAIN, DEFENDED = Row("features", "supcon"), Row("adversary", "supcon", 10)
 

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxpriv.kernels import xla
+from jaxpriv.losses._kernels import xla
 
 
 @pytest.fixture(scope="module")

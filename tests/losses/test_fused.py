@@ -1,6 +1,7 @@
 """The GPU and TPU kernels, in Pallas's interpreters, where a race raises, and lowered."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,6 @@ import numpy as np
 import pytest
 
 from jaxpriv import losses
-from jaxpriv.kernels import tpu
 from tests.losses.cases import LOSSES, assert_close, assert_meets_definition, expected, inputs
 
 needs_recent_jax = pytest.mark.skipif(
@@ -37,7 +37,9 @@ def test_kernel_meets_the_definition(backend, name, n, dtype, options):
 @needs_recent_jax
 @pytest.mark.parametrize(("name", "n"), [("supcon", 200), ("hsic", 70)])  # Two stages, and one.
 def test_gpu_pipeline_reuses_its_buffers(name, n, monkeypatch):
-    monkeypatch.setattr("jaxpriv.kernels.gpu.MULTIPROCESSORS", 1)  # One block takes all columns.
+    monkeypatch.setattr(
+        "jaxpriv.losses._kernels.gpu.MULTIPROCESSORS", 1
+    )  # One block takes all columns.
     assert_meets_definition(name, *inputs(name, n, d=128), backend="interpret_gpu")
 
 
@@ -77,21 +79,19 @@ def test_kernel_lowers_for_its_platform_on_a_mesh(platform, marker, name):
     assert marker in exported.mlir_module()
 
 
-def test_the_widest_tpu_blocks_fit_vmem(monkeypatch):
-    needed, choose = [], tpu.block_height
-
-    def record(tile, rows):
-        needed.append(tpu.vmem_bytes(tile, rows, height := choose(tile, rows)))
-        return height
-
+def test_the_widest_tpu_blocks_leave_room_in_vmem():
     def loss(x, y, given):
         options = {"bandwidth": (1, None), "normalized": True, "where": given > 0}
         return losses.hsic(x, y, given=given, backend="pallas", **options)
 
-    monkeypatch.setattr(tpu, "block_height", record)
     x = jax.ShapeDtypeStruct((4096, 256), jnp.float32)
-    jax.eval_shape(jax.grad(loss, (0, 1)), x, x, jax.ShapeDtypeStruct((4096,), jnp.int32))
-    assert 0 < max(needed) <= tpu.VMEM_BYTES
+    traced = jax.make_jaxpr(jax.grad(loss, (0, 1)))(x, x, jax.ShapeDtypeStruct((4096,), jnp.int32))
+    kernels = re.findall(r"pallas_call\[(.*?)\blet\b", str(traced), re.DOTALL)
+    assert kernels
+    for kernel in kernels:  # The blocks that Pallas was really given, twice each and padded.
+        blocks = np.array(re.findall(r"Ref\S*?\{[fi]32\[(\d+),(\d+)\]", kernel), int)
+        padded = -(-blocks // [8, 128]) * [8, 128]
+        assert 2**20 < 2 * 4 * padded.prod(axis=1).sum() < 8 * 2**20
 
 
 def test_a_kernel_that_cannot_run_says_so():
@@ -114,8 +114,8 @@ def test_a_kernel_that_cannot_run_says_so():
     ],
 )
 def test_auto_takes_the_kernel_only_where_it_was_measured(card, n, version, fused, monkeypatch):
-    monkeypatch.setattr("jaxpriv.kernels.backends.MEASURED_JAX", version[:3])
-    monkeypatch.setattr("jaxpriv.kernels.backends.MEASURED_CARD", card)
+    monkeypatch.setattr("jaxpriv.losses._kernels.backends.MEASURED_JAX", version[:3])
+    monkeypatch.setattr("jaxpriv.losses._kernels.backends.MEASURED_CARD", card)
     jax.clear_caches()
     shapes = jax.ShapeDtypeStruct((n, 128), jnp.bfloat16), jax.ShapeDtypeStruct((n,), jnp.int32)
     export = functools.partial(jax.export.export, jax.jit(jax.grad(losses.supcon)))

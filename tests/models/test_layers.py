@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpriv.models.layers import convolve, max_pool
+from jaxpriv._models.resnet import convolve, max_pool
 
 
 def assert_same_value_and_gradients(mine, theirs, *inputs):

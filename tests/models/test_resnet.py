@@ -4,11 +4,9 @@ import pytest
 import safetensors.numpy
 from scipy.signal import correlate
 
+from jaxpriv._models.pretrained import check_variables, load_weights, resnet_variables
+from jaxpriv._models.resnet import ResNet, convolve
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.layers import convolve
-from jaxpriv.models.pretrained import check_variables, resnet_variables
-from jaxpriv.models.resnet import ResNet
-from jaxpriv.models.weights import load_weights
 
 
 def shapes(architecture, side=64, channels=3):

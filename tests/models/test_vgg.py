@@ -3,8 +3,8 @@ import pytest
 from safetensors.numpy import save_file
 from scipy.signal import correlate
 
+from jaxpriv.audit.gan import load_vgg, vgg_features
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.vgg import load_vgg, vgg_features
 
 PLACES = {
     (2, 2, 3, 3, 3): (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28),

@@ -9,12 +9,10 @@ import pytest
 from experiments import populations
 from experiments.populations import Rows, draw
 from jaxpriv import pipeline
-from jaxpriv.audit.passing import decide
-from jaxpriv.data.columns import Column
-from jaxpriv.data.splits import TEST, TRAIN, VALIDATION, draw_parts
-from jaxpriv.models.batching import standardise
-from jaxpriv.release.certification import certify_code
-from jaxpriv.release.study import Population, Study
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, Column, FeatureSet, LabelledSet, draw_parts
+from jaxpriv._models.apply import standardise
+from jaxpriv.audit._results import decide
+from jaxpriv.release._fitting import certify_code
 from tests.cli.test_train import jaxpriv
 from tests.passing.commands import headline, leaks, new_people, train
 
@@ -32,13 +30,13 @@ def test_people_who_share_stock_rows_are_not_left_out_of_the_certificate(tmp_pat
 
     # The labels that the run passed over, as they would have been certified.
     model = pipeline.load_model(tmp_path / "run")
-    coder = model.coder._replace(code=model.coder.code._replace(constant=None))
+    coder = model.mechanism._replace(code=model.mechanism.code._replace(constant=None))
     scale, people = functools.partial(standardise, model.weights["scaler"]), np.arange(20_000)
     (true,) = new.leaks(np.asarray(coder.templates(scale(new.features), np.full(40_000, 0.5))))
     y, s = ({name: Column(rows.labels[name].to_numpy(), ("0", "1"))} for name in "ys")
     split = draw_parts(np.full(20_000, TRAIN), people, [TEST, VALIDATION], 0)
-    population = Population(y, s, people, split)
-    study, limits = Study(population, scale(rows.features), np.ones(8)), population.limits(0.6)
+    population = LabelledSet(y, s, people, split)
+    study, limits = FeatureSet(population, scale(rows.features), np.ones(8)), population.limits(0.6)
     (found,) = certify_code(study, coder, limits, 0)
     assert found.copied > 1000 and 0.61 < true <= found.bound
     assert decide({"code": {"private": {"s": vars(found)}}}, limits).passed is False

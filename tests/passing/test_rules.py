@@ -2,10 +2,10 @@
 
 import pytest
 
-from jaxpriv.audit.passing import decide
-from jaxpriv.cli.limits import parse_max_leak
+from jaxpriv._stats.limits import resolve_limits
+from jaxpriv.audit._results import decide
+from jaxpriv.cli._startup import parse_max_leak
 from jaxpriv.errors import JaxprivError
-from jaxpriv.stats.limits import resolve_limits
 
 LIMITS = resolve_limits(None, {"s": 0.5})
 FOUND = {"leak": 0.51, "interval": [0.48, 0.54], "worst_combination": None, "warnings": []}

@@ -10,7 +10,7 @@ from experiments import populations
 from experiments.populations import Rows, draw
 from jaxpriv import pipeline
 from jaxpriv.errors import LimitNotMetError
-from jaxpriv.pipeline import assessment
+from jaxpriv.pipeline import _audit as assessment
 from tests.cli.test_train import contents, jaxpriv
 from tests.passing.commands import headline, leaks, new_people, train
 

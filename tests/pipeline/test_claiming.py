@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+from jaxpriv._checkpoints import Checkpoints
+from jaxpriv._training.devices import scale
 from jaxpriv.config import preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.pipeline.claiming import claim
-from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.training.scaling import scale
+from jaxpriv.pipeline._resume import start_or_resume
 
 DATA = {"rows": 10**6, "preparation": {"size": 8}}
 CONFIG = preset(defence="both")
@@ -20,13 +20,14 @@ def start(out, devices, config=CONFIG, data=DATA):
     """The folder and the encoder's batch size, with the CPU's devices taken for accelerators."""
 
     def config_for(hardware, further_test_people):
-        if hardware is None:
-            return config
         pod = hardware._replace(accelerators=True)
         schedule = scale("encoder", config.encoder.schedule, "auto", 10**6, pod)
         return config.replace(encoder=config.encoder.replace(schedule=schedule))
 
-    with claim(out, "data", data, config_for, 0, jax.devices()[:devices]) as (run, settled):
+    with start_or_resume(out, "data", data, config_for, 0, jax.devices()[:devices]) as (
+        run,
+        settled,
+    ):
         if not run.has_checkpoint():
             with Checkpoints(run.checkpoints("encoder")) as checkpoints:
                 checkpoints.save(1, {"w": np.zeros(1)})
@@ -49,8 +50,8 @@ def test_a_run_keeps_its_folder_and_batch_on_other_devices():
 def test_a_run_of_an_earlier_version_resumes_unless_a_new_setting_is_used():
     folder, _ = start("runs/data-0123abcd", 1)
     record = json.loads((folder / "run.json").read_text())
-    del record["hardware"], record["config"]["backend"]
+    del record["config"]["seed"]
     (folder / "run.json").write_text(json.dumps(record))
     assert start(None, 4, data=DATA | {"new": 1}) == (folder, 64)
-    with pytest.raises(JaxprivError, match="backend was 'auto' and is now 'xla'"):
-        start(folder, 1, CONFIG.replace(backend="xla"))
+    with pytest.raises(JaxprivError, match="seed was 0 and is now 1"):
+        start(folder, 1, CONFIG.replace(seed=1))

@@ -11,14 +11,14 @@ import pytest
 from PIL import Image
 
 from jaxpriv import pipeline
+from jaxpriv._models import resnet
+from jaxpriv._training.loop import Stopped
+from jaxpriv._training.stages import synthetic_stage
 from jaxpriv.config import Augmentation, Schedule, preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models import resnet
-from jaxpriv.pipeline import pretrained
-from jaxpriv.pipeline.model import encode_pixels
+from jaxpriv.pipeline import _training as pretrained
+from jaxpriv.pipeline._model import encode_pixels
 from jaxpriv.release import standalone
-from jaxpriv.training.loop import Stopped
-from jaxpriv.training.synthetic import synthetic_stage
 
 QUICK = preset(defence="both")
 CONFIG = QUICK.replace(

@@ -1,8 +1,8 @@
 import pytest
 
 from jaxpriv import pipeline
+from jaxpriv._runs import Run
 from jaxpriv.errors import JaxprivError
-from jaxpriv.runs.folder import Run
 
 
 @pytest.mark.parametrize("record", [{}, {"data": {"preparation": None}, "config": {"later": 1}}])

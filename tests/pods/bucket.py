@@ -154,7 +154,7 @@ def anonymous():
 
     import fsspec
 
-    from jaxpriv.runs import locks
+    from jaxpriv import _runs as locks
 
     fsspec.config.conf["gcs"] = {"token": "anon"}
     sleep = asyncio.sleep

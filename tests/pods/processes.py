@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["jaxpriv.cli", "jaxpriv.pipeline", "jaxpriv.bench.suite", "grain"])
+_FORKS.set_forkserver_preload(["jaxpriv.cli", "jaxpriv.pipeline._training", "jaxpriv.bench.suite"])
 PATIENCE = 600
 
 
@@ -25,8 +25,8 @@ def _main(command, folder, devices, environment, log, prepare):
     import jax
 
     from jaxpriv import cli, config
-    from jaxpriv.audit import attackers
-    from jaxpriv.models import resnet
+    from jaxpriv._models import resnet
+    from jaxpriv.audit import _attackers as attackers
 
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_compilation_cache_dir", os.environ["JAXPRIV_CACHE"] + "/compiled")

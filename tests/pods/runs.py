@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 
-from jaxpriv.runs.checkpoints import Checkpoints
+from jaxpriv._checkpoints import Checkpoints
 
 _LABELS = "--labels labels.csv --target colour --private coin --batch-size 16"
 ON_IMAGES = f"train --data images {_LABELS} --size 8 --defence both --epochs 3"

@@ -18,7 +18,7 @@ COMMAND = f"{ON_FEATURES} --epochs 6 --out gs://{bucket.NAME}/a/run"
 def hang_after_two_saves():
     import time
 
-    from jaxpriv.runs.checkpoints import Checkpoints
+    from jaxpriv._checkpoints import Checkpoints
 
     bucket.anonymous()
     save = Checkpoints.save

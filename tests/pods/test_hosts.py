@@ -16,8 +16,8 @@ ENDLESS = f"{ON_FEATURES} --epochs 100000"
 
 def stream_the_encoders_data():
     """The defence's stays on the devices, so one run covers both ways of feeding them."""
-    from jaxpriv.data import decoding
-    from jaxpriv.training import devices
+    from jaxpriv._training import devices
+    from jaxpriv.data import _decoding as decoding
 
     prepare = decoding.prepare_images
     decoding.prepare_images = lambda files, how: (
@@ -97,7 +97,7 @@ def gather_rows_and_leave():
     import numpy as np
 
     from jaxpriv import pipeline
-    from jaxpriv.training import hosts
+    from jaxpriv._distributed import hosts
 
     def check(*arguments, **options):
         devices, rows, asked = hosts.all_devices(), np.arange(22, dtype=np.int32).reshape(11, 2), []
@@ -117,8 +117,9 @@ def test_each_host_computes_its_share_and_gets_every_row_once(home):
 def fail_once_and_go_on():
     """Replaces the command by two jobs in one process, of which the first fails."""
     from jaxpriv import cli
+    from jaxpriv._distributed import hosts
+    from jaxpriv._distributed import process as cluster
     from jaxpriv.errors import TransientError
-    from jaxpriv.training import cluster, hosts
 
     def main():
         cluster.join(sys.argv[-5], 2, int(sys.argv[-1]), print)
@@ -141,7 +142,8 @@ def test_d8_an_earlier_failure_does_not_end_a_later_job(home):
 def run_out_of_memory():
     import jax
 
-    from jaxpriv.training import hosts, loop
+    from jaxpriv._distributed import hosts
+    from jaxpriv._training import loop
 
     def fit(*arguments, **options):
         if not hosts.is_leader():
@@ -157,7 +159,7 @@ def test_d6_out_of_memory_is_not_blamed_on_a_dead_host(home, tmp_path):
 
 
 def wait_briefly():
-    from jaxpriv.training import cluster
+    from jaxpriv._distributed import process as cluster
 
     cluster._SECONDS_TO_ASSEMBLE = 2
 
@@ -208,7 +210,8 @@ def test_a_run_outlives_a_signal_and_the_death_of_either_host(home, tmp_path):
 
 
 def time_little():
-    from jaxpriv.bench import steps, suite
+    from jaxpriv.bench import _timing as steps
+    from jaxpriv.bench import suite
     from jaxpriv.config import Schedule
 
     def time_training(config):

@@ -20,7 +20,7 @@ def die():
 
 
 def die_at_the_audit():
-    from jaxpriv.pipeline import assessment
+    from jaxpriv.pipeline import _audit as assessment
 
     assessment.assess = lambda *arguments, **options: die()
 

@@ -7,10 +7,10 @@ from typing import get_args
 import jax
 import pytest
 
+from jaxpriv._distributed.hosts import AXIS
+from jaxpriv._models import resnet
+from jaxpriv._training.stages import synthetic_stage
 from jaxpriv.config import Config, ContrastiveLoss, Defence, DefenceConfig, EncoderConfig
-from jaxpriv.models import resnet
-from jaxpriv.training.hosts import AXIS
-from jaxpriv.training.synthetic import synthetic_stage
 
 CHIPS, ROWS_PER_CHIP = 256, 128
 BATCH = CHIPS * ROWS_PER_CHIP

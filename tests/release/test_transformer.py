@@ -11,12 +11,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from jaxpriv.data.columns import Column
-from jaxpriv.data.splits import TEST, VALIDATION
+from jaxpriv._labelled import TEST, VALIDATION, Column, FeatureSet, LabelledSet
+from jaxpriv._models.apply import standardise
 from jaxpriv.errors import JaxprivError, LimitNotMetError
-from jaxpriv.models.batching import standardise
-from jaxpriv.release.certification import certify_code
-from jaxpriv.release.study import Population, Study
+from jaxpriv.release._fitting import certify_code
 from jaxpriv.release.transformer import CertifiedTemplates
 
 ROWS, NEW_ROWS = 8000, 60_000
@@ -106,7 +104,7 @@ def test_a_few_people_with_many_rows_cannot_hide_behind_the_rest(fitted):
     split = np.where(np.isin(person, fitted.test_rows_), TEST, VALIDATION)
     scaled = standardise(fitted.scaler_, x[person])
     y, s = ({"": Column(column[person], ("0", "1"))} for column in (target, secret))
-    study = Study(people := Population(y, s, person, split), scaled, np.ones(12))
+    study = FeatureSet(people := LabelledSet(y, s, person, split), scaled, np.ones(12))
     assert certify_code(study, fitted.coder_, people.limits(None), 0)[0].bound > 0.7
 
 

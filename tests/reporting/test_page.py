@@ -5,9 +5,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+from jaxpriv._report.page import draw_maps
+from jaxpriv._report.wording import headline
 from jaxpriv.audit import Audit, audit, write_report
-from jaxpriv.reporting.pictures import draw_maps
-from jaxpriv.reporting.wording import headline
 
 NAME = '<script>alert("x")</script>{{ 7 * 7 }} & âge'
 

@@ -1,22 +1,22 @@
 import numpy as np
 import pytest
 
+from jaxpriv._checkpoints import Checkpoints
+from jaxpriv._runs import lock_run, open_run
 from jaxpriv.errors import JaxprivError
-from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import claim_run, open_run
 
 RECORD = {"config": {"seed": 0, "encoder": {"size": 64}}}
 
 
 @pytest.fixture
 def saved(tmp_path):
-    with claim_run(tmp_path, RECORD) as run, Checkpoints(run.checkpoints("model")) as checkpoints:
+    with lock_run(tmp_path, RECORD) as run, Checkpoints(run.checkpoints("model")) as checkpoints:
         checkpoints.save(0, {"w": np.arange(3.0)})
     return tmp_path
 
 
 def claim(folder, record=RECORD):
-    with claim_run(folder, record):
+    with lock_run(folder, record):
         pass
 
 
@@ -27,7 +27,7 @@ def test_other_settings_are_refused_by_name(saved):
 
 
 def test_a_folder_in_use_is_refused_until_it_is_free(saved):
-    with claim_run(saved, RECORD), pytest.raises(JaxprivError, match="Another run is using"):
+    with lock_run(saved, RECORD), pytest.raises(JaxprivError, match="Another run is using"):
         claim(saved)
     claim(saved)
 
@@ -42,7 +42,7 @@ def test_other_files_are_not_overwritten(tmp_path):
 
 
 def test_a_run_that_saved_nothing_leaves_nothing(tmp_path):
-    with pytest.raises(ZeroDivisionError), claim_run(tmp_path / "run", RECORD) as run:
+    with pytest.raises(ZeroDivisionError), lock_run(tmp_path / "run", RECORD) as run:
         run.write_file("metrics.jsonl", b"{}")
         raise ZeroDivisionError
     assert not list(tmp_path.iterdir())

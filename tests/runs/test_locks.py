@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
+from jaxpriv import _runs as locks
 from jaxpriv.errors import JaxprivError
-from jaxpriv.runs import locks
 
 
 def test_a_stalled_holder_loses_its_lease_and_learns_of_it(tmp_path, monkeypatch):

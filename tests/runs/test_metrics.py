@@ -2,8 +2,8 @@ import json
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from jaxpriv.runs.folder import Run
-from jaxpriv.runs.metrics import metrics_log
+from jaxpriv._runs import Run
+from jaxpriv._training.loop import metrics_log
 
 
 def test_both_formats_forget_what_a_killed_run_logged_past_its_checkpoint(tmp_path):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from experiments.certificate_coverage import slacks
-from jaxpriv.stats import certificate
-from jaxpriv.stats.certificate import Sample, certify, people_needed, sample_of
-from jaxpriv.stats.leak import Cells
+from jaxpriv._stats import certificate
+from jaxpriv._stats.certificate import Sample, certify, people_needed, sample_of
+from jaxpriv._stats.leak import Cells
 
 
 def coins(people, heads, rng, shares=(0.5, 0.5)):
@@ -33,7 +33,7 @@ def test_a_misleading_pilot_costs_width_and_not_truth():
     rng = np.random.default_rng(0)
     pilot = coins(400, (0, 0), rng, shares=(0.95, 0.05))
     bounds = [certify(coins(400, (0.3, 0.7), rng), pilot).bound for _ in range(100)]
-    assert sum(bound is not None and bound < 0.7 for bound in bounds) <= 5
+    assert None not in bounds and sum(bound < 0.7 for bound in bounds) <= 5
 
 
 def test_a_steady_code_gets_a_narrower_bound_than_hoeffdings():

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jaxpriv.stats.certificate import Sample, certify
-from jaxpriv.stats.forecast import Tables, lowest_limit
-from jaxpriv.stats.leak import Cells, estimate_leak
+from jaxpriv._stats.certificate import Sample, certify
+from jaxpriv._stats.forecast import Tables, lowest_limit
+from jaxpriv._stats.leak import Cells, estimate_leak
 from tests.stats.test_certificate import coins
 
 SHARES = np.array([0.4, 0.1, 0.2, 0.3])

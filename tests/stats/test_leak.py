@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from jaxpriv.stats import leak
-from jaxpriv.stats.intervals import mean_interval
+from jaxpriv._stats import leak
+from jaxpriv._stats.leak import mean_interval
 
 
 def cells_of(secret, combination=None, person=None):

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxpriv._stats.certificate import draw_codewords, hindsight_leak, leak_by_luck, look_up_leak
+from jaxpriv._stats.leak import Cells
+from jaxpriv.release._fitting import leak_of_several
 from jaxpriv.release.code import Code
-from jaxpriv.release.several import leak_of_several
-from jaxpriv.stats.draws import draw_words
-from jaxpriv.stats.leak import Cells
-from jaxpriv.stats.look_up import hindsight_leak, leak_by_luck, look_up_leak
 
 
 def noisy_secret(people, rows_each, right):
@@ -56,5 +55,5 @@ def test_luck_is_what_a_fair_coin_seems_to_leak():
 
 def test_even_draws_fall_on_words_by_their_chances():
     chances = np.tile([0, 0.25, 0, 0.75, 0], (100, 1))
-    words = draw_words(chances, np.arange(100) / 100)
+    words = draw_codewords(chances, np.arange(100) / 100)
     assert np.bincount(words, minlength=5).tolist() == [0, 25, 0, 75, 0]

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxpriv.stats.splits import combine, relate_rows, sample_people, split_by_person
+from jaxpriv._stats.splits import combine, relate_rows, sample_people, split_by_person
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

@@ -21,7 +21,7 @@ from flax import traverse_util
 from PIL import Image
 
 from jaxpriv import pipeline
-from jaxpriv.models.resnet import ResNet
+from jaxpriv._models.resnet import ResNet
 from jaxpriv.release.transformer import CertifiedTemplates
 from jaxpriv.svm import NoisyPixelSVC, PrivateSVC
 

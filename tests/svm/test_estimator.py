@@ -11,8 +11,10 @@ from sklearn.datasets import load_digits, make_blobs, make_circles
 from sklearn.utils import estimator_checks
 
 from jaxpriv.errors import JaxprivError
-from jaxpriv.svm import NoisyPixelSVC, PrivateSVC, descent, grid
-from jaxpriv.svm.mechanism import Mechanism
+from jaxpriv.svm import NoisyPixelSVC, PrivateSVC
+from jaxpriv.svm import _descent as descent
+from jaxpriv.svm import _mechanism as grid
+from jaxpriv.svm._mechanism import Mechanism
 
 pytestmark = pytest.mark.filterwarnings("ignore:This fit is not private")
 X, Y = np.linspace(0, 1, 20).reshape(10, 2), np.arange(10) % 2

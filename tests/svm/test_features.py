@@ -3,8 +3,8 @@ import pytest
 from scipy import ndimage
 from sklearn.metrics.pairwise import rbf_kernel
 
+from jaxpriv.svm._image_features import image_features
 from jaxpriv.svm.features import FeatureMap
-from jaxpriv.svm.image_features import image_features
 from jaxpriv.svm.inputs import Bounds
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxpriv.svm import grid
+from jaxpriv.svm import _mechanism as grid
 
 
 def exact(array):

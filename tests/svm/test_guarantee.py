@@ -11,8 +11,10 @@ import pytest
 from scipy import stats
 
 from experiments.svm_audit import audit
-from jaxpriv.svm import PrivateSVC, estimator, mechanism, noise
-from jaxpriv.svm.mechanism import Mechanism
+from jaxpriv.svm import PrivateSVC, estimator
+from jaxpriv.svm import _mechanism as mechanism
+from jaxpriv.svm import _mechanism as noise
+from jaxpriv.svm._mechanism import Mechanism
 
 SEEDED = pytest.mark.filterwarnings("ignore:This fit is not private")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxpriv.svm import noise
+from jaxpriv.svm import _mechanism as noise
 
 WEIGHTS = {
     noise.discrete_gaussian: lambda k, scale: np.exp(-(k**2) / (2 * scale**2)),

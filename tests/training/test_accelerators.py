@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 
 from jaxpriv import losses
-from jaxpriv.bench.cases import Case
-from jaxpriv.bench.losses import check_loss, time_loss
+from jaxpriv._distributed import hosts
+from jaxpriv._models.resnet import convolve, on_any_platform
+from jaxpriv._training import defence, devices
+from jaxpriv._training.stages import synthetic_stage
+from jaxpriv.bench._cases import Case
+from jaxpriv.bench._timing import check_loss, time_loss
 from jaxpriv.config import preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.layers import convolve, on_any_platform
-from jaxpriv.pipeline import model
+from jaxpriv.pipeline import _model as model
 from jaxpriv.release import code
 from jaxpriv.release.reader import Reader
-from jaxpriv.training import defence, devices, hosts
-from jaxpriv.training.synthetic import synthetic_stage
 
 
 @pytest.mark.parametrize(("platform", "is_cached"), [("cpu", False), ("gpu", False), ("tpu", True)])
@@ -60,7 +61,7 @@ def test_d11_what_is_released_and_audited_takes_float32_products():
     def everything(x):
         templates = defence.obfuscate(settings, params, x)
         best = defence.best_classes(settings, classes, params, templates)
-        return best, code.chances(words, x, Reader(plain, (2, 2)).logits(x))
+        return best, code.probabilities(words, x, Reader(plain, (2, 2)).logits(x))
 
     products = re.findall(r"dot_general.*", jax.jit(everything).lower(x).as_text())
     assert len(products) > 6 and all("HIGHEST" in product for product in products)

@@ -1,7 +1,7 @@
 import pytest
 
+from jaxpriv._distributed.process import runtime_options
 from jaxpriv.errors import JaxprivError
-from jaxpriv.training.cluster import runtime_options
 
 TPU = {"TPU_ML_PLATFORM": "JAX"}
 SRUN = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NTASKS": "2"}

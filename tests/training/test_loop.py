@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxpriv._checkpoints import Checkpoints
+from jaxpriv._models.resnet import ResNet
+from jaxpriv._runs import lock_run
+from jaxpriv._training import loop
+from jaxpriv._training.stages import synthetic_stage
 from jaxpriv.config import Config, DefenceConfig, EncoderConfig, Schedule
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models.resnet import ResNet
-from jaxpriv.runs.checkpoints import Checkpoints
-from jaxpriv.runs.folder import claim_run
-from jaxpriv.training import loop
-from jaxpriv.training.synthetic import synthetic_stage
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def stage():
 
 
 def fit(stage, folder, **options):
-    with claim_run(folder, {}) as run:
+    with lock_run(folder, {}) as run:
         return loop.fit(stage, run, jax.devices()[:1], **options)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
+from jaxpriv._training.devices import Hardware, scale
 from jaxpriv.config import Schedule
-from jaxpriv.training.scaling import Hardware, scale
 
 TUNED = Schedule(10, 64, "sgd", 0.1, 0.0, warmup=0.0)
 

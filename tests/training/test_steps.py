@@ -4,14 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+from jaxpriv._labelled import Columns, Labels
+from jaxpriv._models import resnet
+from jaxpriv._training import defence
+from jaxpriv._training.devices import fit_batch, run_steps
+from jaxpriv._training.stages import defence_stage, synthetic_stage
+from jaxpriv._training.state import combine
 from jaxpriv.config import Augmentation, Config, DefenceConfig, EncoderConfig, Schedule
 from jaxpriv.errors import JaxprivError
-from jaxpriv.models import resnet
-from jaxpriv.training import defence
-from jaxpriv.training.devices import fit_batch, run_steps
-from jaxpriv.training.stages import Labels, defence_stage
-from jaxpriv.training.state import Columns, combine
-from jaxpriv.training.synthetic import synthetic_stage
 
 ROWS = 32
 ONE_STEP = Schedule(1, ROWS, "sgd", 0.1, 1e-4)
@@ -50,7 +50,7 @@ def test_a_defence_step_is_the_same_on_four_devices(kind, dependence):
     stage = synthetic_stage(
         "defence", config, ROWS, feature_size=6, columns=Columns((2, 2), (3, 2))
     )
-    if settings.hides_attribute:  # An untrained adversary has no advantage to take away.
+    if settings.traits.hides_attribute:  # An untrained adversary has no advantage to take away.
         stage.batches.arrays["blind_losses"][:] += 5
     assert_splitting_changes_nothing(stage)
 

@@ -1,0 +1,1 @@
+"""Runs that span several hosts."""

@@ -1,0 +1,69 @@
+"""The work that every implementation of a loss is timed on."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpriv import losses
+from jaxpriv.bench import _dense as dense
+
+CONTRASTIVE = ("nt_xent", "supcon", "unicon", "private_supcon", "private_unicon")
+LOSSES = (*CONTRASTIVE, "squared_distance_correlation", "hsic")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A loss on `n` rows of `d` values, which for `nt_xent` are two views of `n / 2` images.
+
+    With `image_shape`, a dependence measure compares uint8 images with the rows.
+    """
+
+    loss: str
+    n: int
+    d: int = 128
+    dtype: str = "float32"
+    image_shape: tuple[int, ...] | None = None
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        random = np.random.default_rng(0)
+        rows = random.standard_normal((self.n, self.d), np.float32)
+        dtype = jnp.dtype(self.dtype)
+        if self.loss == "nt_xent":
+            view, noise = rows[: self.n // 2], rows[-(self.n // 2) :]
+            return view.astype(dtype), (view + noise).astype(dtype)
+        if self.loss in CONTRASTIVE:
+            order = random.permutation(self.n).astype(np.int32)
+            columns = (order % 10, order // 10 % 2)
+            return rows.astype(dtype), *columns[: 2 if self.loss.startswith("private") else 1]
+        if self.image_shape is None:
+            other = rows + random.standard_normal(rows.shape, np.float32)
+            return other.astype(dtype), rows.astype(dtype)
+        images = random.integers(0, 128, (self.n, *self.image_shape), np.uint8)
+        images[rows[:, 0] > 0] += 127
+        return images, rows.astype(dtype)
+
+    @property
+    def differentiated(self) -> tuple[int, ...]:
+        """The embeddings of a contrastive loss, and the second input of a dependence measure."""
+        if self.loss not in CONTRASTIVE:
+            return (1,)
+        return (0, 1) if self.loss == "nt_xent" else (0,)
+
+    @property
+    def flops(self) -> float:
+        """The least that the matrix products take: half of each Gram matrix, and one gradient."""
+        other = self.d if self.image_shape is None else np.prod(self.image_shape)
+        return float(self.n**2 * (3 * self.d + (0 if self.loss in CONTRASTIVE else int(other))))
+
+    def value_and_grad(self, backend: str, axis_name: str | None = None) -> jax.stages.Wrapped:
+        """The jitted work, on one of the losses' back ends or on `"dense"`."""
+        if backend == "dense":
+            loss = getattr(dense, self.loss)
+        else:
+            loss = functools.partial(
+                getattr(losses, self.loss), backend=backend, axis_name=axis_name
+            )
+        return jax.jit(jax.value_and_grad(lambda *inputs: loss(*inputs), self.differentiated))

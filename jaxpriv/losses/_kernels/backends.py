@@ -1,0 +1,148 @@
+"""Runs one pass over all pairs of a batch, on the back end and the devices asked for."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxpriv.losses._kernels import ring, xla
+from jaxpriv.losses._kernels.tile import Rows, Terms, Tile, Tree
+
+# The last two run a fused kernel in Pallas's interpreter, on any machine and very slowly.
+Backend = Literal["auto", "xla", "pallas", "interpret_gpu", "interpret_tpu"]
+
+# Where the fused kernel has been run, found right and measured faster than XLA.
+MEASURED_CARD = "NVIDIA H100"
+MEASURED_JAX = (0, 11, 2)
+MEASURED_ROWS = 8192  # And more. At 1,024 XLA was the faster.
+MEASURED_WIDTHS = range(65, 129)  # The kernel pads all of these to 128.
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the pairs are computed."""
+
+    backend: Backend
+    axis_name: ring.AxisName
+
+
+def reduce_pairs(
+    tile: Tile, rows: Rows, placement: Placement, *, keep: bool = False, kept: Tree = None
+) -> tuple[Terms, Tree]:
+    """Totals `tile` for each of this device's rows, over all other rows of the whole batch.
+
+    With `keep`, the second result saves work when a later pass over the same matrices gets it
+    as `kept`.
+    """
+    rows = ring.varying_like(rows, rows)
+    fused = _fused_kernel(placement.backend, tile, rows)
+    names: frozenset[str] = frozenset()
+    if keep and fused is None:
+        names = xla.worth_keeping(rows, ring.device_count(placement.axis_name))
+
+    def meet(visitors: Rows | None, known: Tree) -> tuple[Terms, Tree]:
+        if fused is None:
+            return xla.reduce_pairs(tile, rows, visitors, names, known)
+        return fused(tile, rows, visitors), None
+
+    def visit(totals: Terms, visitors: Rows, known: Tree) -> tuple[Terms, Tree]:
+        terms, known = meet(visitors, known)
+        return tile.merge(totals, terms), known
+
+    kept_own, kept_visits = kept or (None, None)
+    totals, kept_own = meet(None, kept_own)
+    totals, kept_visits = ring.host_visitors(visit, totals, rows, kept_visits, placement.axis_name)
+    return totals, (kept_own, kept_visits)
+
+
+def _fused_kernel(backend: Backend, tile: Tile, rows: Rows) -> Callable[..., Terms] | None:
+    """The function that runs a fused kernel, or None for XLA. Pallas is slow to import."""
+    if backend == "xla" or (
+        backend == "auto" and not _measured_faster(tile, rows, jax.local_devices()[0].device_kind)
+    ):
+        return None
+    from jaxpriv.losses._kernels import gpu, tpu
+
+    if backend in ("interpret_gpu", "interpret_tpu"):
+        kernel = gpu if backend == "interpret_gpu" else tpu
+        if reason := kernel.obstacle(rows):
+            raise ValueError(f"backend={backend!r} {reason}")
+        return functools.partial(_interpret, kernel)
+
+    def on(kernel: Any) -> Callable[..., Terms]:
+        reason = "runs on Hopper GPUs and on TPUs only" if kernel is None else kernel.obstacle(rows)
+        if not reason:
+            return kernel.reduce_pairs
+        return _with_xla if backend == "auto" else functools.partial(_refuse, reason)
+
+    # A machine without a GPU may be exporting for one.
+    is_other_gpu = getattr(jax.local_devices()[0], "compute_capability", "9.0") != "9.0"
+    branches = {"cuda": on(None if is_other_gpu else gpu), "default": on(None)}
+    if backend == "pallas":
+        branches["tpu"] = on(tpu)
+    return lambda tile, *blocks: lax.platform_dependent(
+        *blocks, **{name: functools.partial(run, tile) for name, run in branches.items()}
+    )
+
+
+def _measured_faster(tile: Tile, rows: Rows, card: str) -> bool:
+    widths = [matrix.shape[1] for matrix in rows.matrices.values()]
+    return (
+        card.startswith(MEASURED_CARD)
+        and jax.__version_info__[:3] == MEASURED_JAX
+        and rows.size >= MEASURED_ROWS
+        and bool(widths)
+        and all(width in MEASURED_WIDTHS for width in widths)
+        and len(tile.outputs(rows).weighted) <= 1  # Two gradients at once spill registers.
+    )
+
+
+def _with_xla(tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
+    return xla.reduce_pairs(tile, rows, visitors, frozenset(), None)[0]
+
+
+_INTERPRETER = threading.Lock()
+
+
+def _interpret(kernel: Any, tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
+    """Interprets one device's call at a time.
+
+    Left to themselves the interpreters make the devices wait for each other, which deadlocks
+    with a collective that one of them has entered first.
+    """
+    run = jax.jit(functools.partial(kernel.reduce_pairs, tile, interpret=True))
+
+    def alone(*blocks: Tree) -> Terms:
+        with _INTERPRETER:
+            return jax.device_get(run(*jax.device_get(blocks)))
+
+    shapes = jax.eval_shape(functools.partial(_with_xla, tile), rows, visitors)
+    totals = jax.pure_callback(alone, shapes, rows, visitors, vmap_method="sequential")
+    return ring.varying_like(totals, rows)
+
+
+# The platform is known only when the program is lowered, so that is when a refusal is raised.
+_refusal = Primitive("jaxpriv_refusal")
+_refusal.def_abstract_eval(lambda reason: jax.core.ShapedArray((), jnp.float32))
+
+
+def _raise_refusal(context: Any, reason: str) -> NoReturn:
+    platforms = ", ".join(context.platforms or context.module_context.platforms)
+    raise ValueError(
+        f"backend='pallas' cannot be compiled for {platforms}: it {reason}. Use backend='auto'."
+    )
+
+
+mlir.register_lowering(_refusal, _raise_refusal)
+
+
+def _refuse(reason: str, tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
+    refusal = _refusal.bind(reason=reason)
+    return jax.tree.map(lambda total: total + refusal, _with_xla(tile, rows, visitors))

@@ -1,0 +1,137 @@
+"""Work across the devices of a mapped axis: a ring of blocks, and sums over each class."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpriv.losses._kernels.tile import Tree, both
+
+AxisName = Hashable | None
+
+
+def device_count(axis_name: AxisName) -> int:
+    return 1 if axis_name is None else lax.axis_size(axis_name)
+
+
+def sum_over(values: Array, axis_name: AxisName) -> Array:
+    return values if axis_name is None else lax.psum(values, axis_name)
+
+
+def host_visitors(
+    visit: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]],
+    totals: Tree,
+    block: Tree,
+    per_visit: Tree,
+    axis_name: AxisName,
+) -> tuple[Tree, Tree]:
+    """Scans `visit(totals, visitor, per_visit[k]) -> (totals, output)` over the other devices.
+
+    A device holds its own block, its visitor and the next one, which travels during the visit.
+    """
+    count = device_count(axis_name)
+    if count == 1:
+        return totals, None
+    to_next = [(device, (device + 1) % count) for device in range(count)]
+
+    def step(carry: Tree, inputs: Tree) -> tuple[Tree, Tree]:
+        totals, visitor = carry
+        following = lax.ppermute(visitor, axis_name, to_next)
+        totals, output = visit(totals, visitor, inputs)
+        return (totals, following), output
+
+    first = lax.ppermute(block, axis_name, to_next)
+    (totals, _), outputs = lax.scan(step, (totals, first), per_visit, length=count - 1)
+    return totals, outputs
+
+
+def varying_axes(tree: Tree) -> frozenset[Hashable]:
+    """The mesh axes that `shard_map` knows some leaf of `tree` to differ over."""
+    leaves = jax.tree.leaves(tree)
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
+
+
+def varying_like(tree: Tree, model: Tree) -> Tree:
+    """Gives every leaf the `shard_map` type of `model`, which loops and gradient rules need."""
+    axes = varying_axes(model)
+
+    def cast(leaf: Array) -> Array:
+        missing = tuple(axes - varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+class Classes:
+    """The live rows of a batch, grouped by `labels`; all in one class if that is None.
+
+    Each method takes `(n, k)` values and returns, for each row, the result of its class. That is
+    `(1, k)` when there is only one class.
+    """
+
+    def __init__(self, labels: Array | None, where: Array | None, axis_name: AxisName) -> None:
+        self.labels, self.where, self.axis_name = labels, where, axis_name
+
+    def live(self, values: Array, otherwise: float = 0) -> Array:
+        """Replaces the values of masked rows."""
+        return values if self.where is None else jnp.where(self.where[:, None], values, otherwise)
+
+    def as_one(self) -> "Classes":
+        return Classes(None, self.where, self.axis_name)
+
+    def without(self, rows: Array) -> "Classes":
+        """The same classes, with these rows masked too."""
+        fewer = copy.copy(self)
+        fewer.where = both(self.where, ~rows)
+        return fewer
+
+    def sum(self, values: Array) -> Array:
+        values = self.live(values)
+        if self.labels is None:
+            return sum_over(values.sum(axis=0, keepdims=True), self.axis_name)
+        return self._by_label(values, jax.ops.segment_sum, jnp.add)
+
+    def count(self, like: Array) -> Array:
+        return self.sum(jnp.ones_like(like, shape=(len(like), 1)))
+
+    def mean(self, values: Array) -> Array:
+        return self.sum(values) / jnp.maximum(self.count(values), 1)
+
+    def max(self, values: Array) -> Array:
+        """Has no gradient, and is the same on every device to the last bit."""
+        lowest = jnp.iinfo(values.dtype).min if values.dtype.kind in "iu" else -jnp.inf
+        values = self.live(lax.stop_gradient(values), lowest)
+        if self.labels is None:
+            largest = values.max(axis=0, keepdims=True)
+            return largest if self.axis_name is None else lax.pmax(largest, self.axis_name)
+        return self._by_label(values, jax.ops.segment_max, jnp.maximum)
+
+    @functools.cached_property
+    def _slots(self) -> tuple[Array, Array]:
+        """The sorted labels, and where each row's label first stands among them."""
+        assert self.labels is not None
+        ordered = jnp.sort(self.labels, stable=False)
+        return ordered, _first_position(ordered, self.labels)
+
+    def _by_label(
+        self, values: Array, reduce_segments: Callable[..., Array], merge: Callable[..., Array]
+    ) -> Array:
+        labels: Any = self.labels
+        ordered, slots = self._slots
+        table = reduce_segments(values, slots, num_segments=len(values))
+
+        def visit(totals: Array, visitor: tuple[Array, Array], _: None) -> tuple[Array, Tree]:
+            their_labels, their_table = visitor
+            at = jnp.minimum(_first_position(their_labels, labels), len(values) - 1)
+            found = (their_labels[at] == labels)[:, None]
+            return jnp.where(found, merge(totals, their_table[at]), totals), None
+
+        return host_visitors(visit, table[slots], (ordered, table), None, self.axis_name)[0]
+
+
+def _first_position(ordered: Array, labels: Array) -> Array:
+    return jnp.searchsorted(ordered, labels, method="scan_unrolled")
