@@ -12,12 +12,15 @@ from jaxpriv.losses import contrastive, dependence
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = ROOT / "tests/stored/format_1/examples.md"
 # What each page's examples must leave behind. A page that gains an example needs a line here.
 OUTCOMES = {
-    "README.md": "loss > 0 and result.private['secret'].verdict == 'leak'",
+    "README.md": "templates.tolist() == [[1, 0], [0, 1]] and loss > 0 "
+    "and result.private['secret'].verdict == 'leak'",
     "audit.md": "Path('audit/report.html').exists()",
     "certified.md": "(templates[:, :2].argmax(axis=1) == target).mean() > 0.98",
     "data.md": "test_images.shape[1:] == (8, 8, 1)",
+    "examples.md": "len(templates) == 5",
     "losses.md": "0 < loss < 20",
     "svm.md": "accuracy > 0.9 and 1 < budget.spent < 3",
     "training.md": "audit.target['odd'].accuracy > 0.9 and audit.passed "
@@ -25,8 +28,11 @@ OUTCOMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in [*PAGES, RELEASED] if "```python" in page.read_text()],
+    ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
