@@ -1,6 +1,6 @@
 """The accuracy of the batch and rate that several chips would get, against one chip's.
 
-    python experiments/large_batches.py FASHION_MNIST_FOLDER [CHIPS...]
+    python experiments/large_batches.py FASHION_MNIST_FOLDER [CHIPS...] [--size SIDE]
 
 Both train on this machine's one device, since the number of devices changes only rounding. The
 classifier keeps the label and has no defence, so that the figure is the encoder's.
@@ -55,8 +55,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("chips", type=int, nargs="*", default=[1, 8])
+    parser.add_argument("--size", type=int)
     options = parser.parse_args()
     start_jax()
-    images = pipeline.load_images(options.data, targets=["label"])
+    images = pipeline.load_images(options.data, targets=["label"], size=options.size)
     for count in options.chips:
         measure(images, count)
