@@ -20,7 +20,7 @@ def test_settings_survive_json(name):
         (lambda: EncoderConfig(temperature=0.0), "temperature"),
         (lambda: EncoderConfig(loss="supcom"), "supcon"),
         (lambda: DefenceConfig(attribute_weight=float("nan")), "attribute_weight"),
-        (lambda: DefenceConfig(template_size=8), "--defence both"),
+        (lambda: DefenceConfig(template_size=8), "defence='both'"),
         (lambda: DefenceConfig(max_leak={"age": 60}), "between 0 and 1"),
         (lambda: Config(seed=2**32), "seed"),
         (lambda: preset("slow"), "quick"),

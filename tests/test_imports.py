@@ -28,13 +28,10 @@ def test_an_entry_point_loads_only_what_it_needs(statement, unwanted):
 
 def test_the_losses_run_with_jax_alone():
     program = """
-import sys
+import importlib.metadata, sys
 OF_JAX = {"jaxpriv", "jax", "jaxlib", "numpy", "scipy", "ml_dtypes", "opt_einsum"}
-class Bare:
-    def find_spec(self, name, *_):
-        if name.partition(".")[0] not in OF_JAX | sys.stdlib_module_names and name[0] != "_":
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, Bare())
+others = importlib.metadata.packages_distributions().keys() - OF_JAX - sys.modules.keys()
+sys.modules.update(dict.fromkeys(others))
 from jaxpriv import losses
 print(losses.supcon([[1.0, 0], [0, 1], [1, 1]], [0, 0, 1]) > 0)
 """

@@ -12,6 +12,8 @@ from jaxpriv.audit._attackers import look_up
 from jaxpriv.audit._attribute import cross_fit
 from jaxpriv.errors import JaxprivError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def rng():

@@ -79,7 +79,11 @@ def test_features_that_miss_their_target_raise_the_question_of_order(run):
 def test_another_kind_of_report_is_not_overwritten(run, tmp_path, name):
     (tmp_path / name).write_text("[1]")
     status, text = run("--private", "secret", "--out", ".")
-    assert (status, "not an audit's" in text, (tmp_path / name).read_text()) == (2, True, "[1]")
+    assert (status, "not hold an earlier audit" in text, (tmp_path / name).read_text()) == (
+        2,
+        True,
+        "[1]",
+    )
 
 
 def test_a_runs_own_audit_is_not_overwritten(run, tmp_path):

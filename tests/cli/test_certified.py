@@ -12,6 +12,7 @@ import pytest
 
 from tests.cli.test_train import contents, jaxpriv
 
+pytestmark = pytest.mark.slow
 TRAIN = "train --features x.npy --labels y.csv --target size --private secret --private <b>"
 # Runs an export as a machine would that has JAX, and none of jaxpriv's other parts.
 BARE = (

@@ -113,7 +113,7 @@ def test_bad_input_is_one_message_and_no_folder(run):
     for options, cause in {
         "--data photos": "--classes",
         "--data photos --classes plain,other": "'<b>', which is not in --classes",
-        "--data photos --classes plain,Plain": "different labels",
+        "--data photos --classes plain,plain": "different labels",
         "--data photos/train --classes <b>,plain --public-test": "marked as test",
         f"{OWN} --paper image": "--public-test",
         f"{OWN} --target age:4bins": "edges",

@@ -180,7 +180,7 @@ def test_folders_may_name_the_split_above_the_class(write, picture, tmp_path):
     assert data.split.tolist() == [2, 0, 0, 1]
     assert data.columns["label"].codes.tolist() == [1, 0, 1, 0]
     write("loose.png", picture())
-    with pytest.raises(JaxprivError, match=r"loose\.png is in no folder.*--labels"):
+    with pytest.raises(JaxprivError, match=r"loose\.png is in no folder.*`labels`"):
         load_dataset(tmp_path, columns=["label"])
 
 

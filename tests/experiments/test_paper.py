@@ -14,6 +14,7 @@ from jaxpriv._progress import quiet
 from jaxpriv.config import Schedule, preset
 from jaxpriv.errors import JaxprivError
 
+pytestmark = pytest.mark.slow
 PLAIN, DEFENDED = Row("features", "supcon"), Row("adversary", "supcon", 10)
 
 

@@ -9,6 +9,7 @@ from jaxpriv.audit import audit
 from tests.cli.test_train import jaxpriv
 from tests.passing.commands import headline, outcome
 
+pytestmark = pytest.mark.slow
 ROWS = 2000
 FOLDER = "/".join(
     f"{word}-of-the-study-in-spring" for word in ("photos", "scans", "crops", "views")

@@ -16,6 +16,8 @@ from jaxpriv.release._fitting import certify_code
 from tests.cli.test_train import jaxpriv
 from tests.passing.commands import headline, leaks, new_people, train
 
+pytestmark = pytest.mark.slow
+
 
 def noise(people, columns=8):
     rng = np.random.default_rng(0)

@@ -10,10 +10,11 @@ from experiments import populations
 from experiments.populations import Rows, draw
 from jaxpriv import pipeline
 from jaxpriv.errors import LimitNotMetError
-from jaxpriv.pipeline import _audit as assessment
+from jaxpriv.pipeline import _training
 from tests.cli.test_train import contents, jaxpriv
 from tests.passing.commands import headline, leaks, new_people, train
 
+pytestmark = pytest.mark.slow
 USES = ("encode run x.npy --out t.npy", "export run --out parts")
 
 
@@ -78,7 +79,7 @@ def test_a_miss_is_refused_and_another_limit_keeps_the_weights(tmp_path, monkeyp
     assert [jaxpriv(tmp_path, use) for use in USES] == [1, 1] and contents(tmp_path) == before
 
     with monkeypatch.context() as patch:  # It dies between the new code and its audit.
-        patch.setattr(assessment, "assess", lambda *_: 1 / 0)
+        patch.setattr(_training, "assess", lambda *_: 1 / 0)
         command = " ".join(rows.save(tmp_path))
         assert jaxpriv(tmp_path, f"{command} --no-rivals --max-leak 0.9 --out run") == 70
     assert jaxpriv(tmp_path, USES[0]) == 1 and not (tmp_path / "run/audit.json").exists()

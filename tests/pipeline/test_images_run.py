@@ -20,6 +20,7 @@ from jaxpriv.pipeline import _training as pretrained
 from jaxpriv.pipeline._model import encode_pixels
 from jaxpriv.release import standalone
 
+pytestmark = pytest.mark.slow
 QUICK = preset(defence="both")
 CONFIG = QUICK.replace(
     encoder=QUICK.encoder.replace(schedule=Schedule(8, 16, "muon", 0.01, 0.1)),

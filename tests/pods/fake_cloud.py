@@ -212,7 +212,7 @@ def uv(arguments):
         Path(arguments[-1], "bin").mkdir(parents=True, exist_ok=True)
         shutil.copy(CLOUD / "bin/jaxpriv", Path(arguments[-1], "bin"))
     else:
-        assert Path(arguments[-1].removesuffix("[tpu]"), "jaxpriv/cli/train.py").is_file()
+        assert Path(arguments[-1].removesuffix("[tpu]"), "jaxpriv/cli/__init__.py").is_file()
 
 
 def jaxpriv(arguments):

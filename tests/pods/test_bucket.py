@@ -11,6 +11,7 @@ from tests.pods import bucket
 from tests.pods.processes import Host, start_pod
 from tests.pods.runs import ON_FEATURES
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("gcsfs")
 COMMAND = f"{ON_FEATURES} --epochs 6 --out gs://{bucket.NAME}/a/run"
 

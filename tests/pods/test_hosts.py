@@ -11,6 +11,7 @@ import pytest
 from tests.pods.processes import Host, free_port, start_pod
 from tests.pods.runs import ON_FEATURES, ON_IMAGES, assert_same, logged, restored, saved_steps
 
+pytestmark = pytest.mark.slow
 ENDLESS = f"{ON_FEATURES} --epochs 100000"
 
 

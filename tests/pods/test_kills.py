@@ -12,6 +12,7 @@ import pytest
 from tests.pods.processes import Host
 from tests.pods.runs import ON_FEATURES, assert_same, logged, restored, saved_steps
 
+pytestmark = pytest.mark.slow
 COMMAND = f"{ON_FEATURES} --epochs 12 --out"
 
 
@@ -20,9 +21,9 @@ def die():
 
 
 def die_at_the_audit():
-    from jaxpriv.pipeline import _audit as assessment
+    from jaxpriv.pipeline import _training
 
-    assessment.assess = lambda *arguments, **options: die()
+    _training.assess = lambda *arguments, **options: die()
 
 
 def die_while_removing_a_checkpoint():

@@ -12,6 +12,7 @@ from jaxpriv._models import resnet
 from jaxpriv._training.stages import synthetic_stage
 from jaxpriv.config import Config, ContrastiveLoss, Defence, DefenceConfig, EncoderConfig
 
+pytestmark = pytest.mark.slow
 CHIPS, ROWS_PER_CHIP = 256, 128
 BATCH = CHIPS * ROWS_PER_CHIP
 POD = jax.sharding.AbstractMesh((CHIPS,), (AXIS,))

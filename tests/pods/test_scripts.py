@@ -7,7 +7,10 @@ import pytest
 from tests.pods.cloud import AWKWARD, Cloud
 
 both_routes = pytest.mark.parametrize("route", ["tpu-api", "compute"])
-pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="The hosts' part is for Linux.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("flock"), reason="The hosts' part is for Linux."),
+]
 
 
 @pytest.fixture

@@ -15,7 +15,10 @@ from tests.pods.cloud import Cloud
 
 GCLOUD = shutil.which("gcloud")
 LIBRARY = GCLOUD and Path(GCLOUD).resolve().parents[1] / "lib"
-pytestmark = pytest.mark.skipif(not (LIBRARY and LIBRARY.is_dir()), reason="needs the Cloud SDK")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (LIBRARY and LIBRARY.is_dir()), reason="needs the Cloud SDK"),
+]
 
 PARSE = """
 import io, json, sys

@@ -17,6 +17,7 @@ from jaxpriv.errors import JaxprivError, LimitNotMetError
 from jaxpriv.release._fitting import certify_code
 from jaxpriv.release.transformer import CertifiedTemplates
 
+pytestmark = pytest.mark.slow
 ROWS, NEW_ROWS = 8000, 60_000
 MIXING = np.linalg.qr(np.random.default_rng(0).normal(size=(12, 12)))[0]
 

@@ -47,7 +47,7 @@ def test_copies_of_a_persons_rows_add_nothing():
     people, pilot = coins(300, (0.5, 0.5), rng), coins(300, (0.5, 0.5), rng)
     rows = np.repeat(np.arange(300), rng.integers(1, 30, 300))
     cells = Cells(people.cell[rows], np.zeros_like(rows), rows, 2)
-    repeated = certify(sample_of(people.chances[rows], cells, rng), pilot)
+    repeated = certify(sample_of(people.probabilities[rows], cells, rng), pilot)
     assert repeated == pytest.approx(certify(people, pilot))
 
 

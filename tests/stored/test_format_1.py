@@ -18,6 +18,7 @@ from jaxpriv.errors import LimitNotMetError
 from tests.cli.test_train import contents, jaxpriv
 from tests.stored.write import RUNS
 
+pytestmark = pytest.mark.slow
 USABLE = ["certified", "limited", "uncounted", "both", "attribute", "reconstruction", "none"]
 
 

@@ -13,6 +13,7 @@ from jaxpriv._training.state import combine
 from jaxpriv.config import Augmentation, Config, DefenceConfig, EncoderConfig, Schedule
 from jaxpriv.errors import JaxprivError
 
+pytestmark = pytest.mark.slow
 ROWS = 32
 ONE_STEP = Schedule(1, ROWS, "sgd", 0.1, 1e-4)
 
