@@ -16,12 +16,13 @@ if TYPE_CHECKING:
         load_model,
         train,
     )
-    from jaxpriv.release.transformer import CertifiedTemplates
+    from jaxpriv.release.transformer import CertifiedTemplates, ErasedTemplates
 
 __version__ = "0.2.0"
 __all__ = [
     "CertifiedTemplates",
     "DeviceMemoryError",
+    "ErasedTemplates",
     "JaxprivError",
     "LimitNotMetError",
     "TransientError",
@@ -40,6 +41,6 @@ __getattr__ = on_use(
         ".config": "preset",
         ".errors": "DeviceMemoryError JaxprivError LimitNotMetError TransientError",
         ".pipeline": "classify encode export load_features load_images load_model train",
-        ".release.transformer": "CertifiedTemplates",
+        ".release.transformer": "CertifiedTemplates ErasedTemplates",
     },
 )

@@ -1,20 +1,26 @@
 """A labelled set: each row's targets, private attributes, person and part of the split."""
 
+import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxpriv._progress import note
 from jaxpriv._stats.leak import Cells
 from jaxpriv._stats.limits import Limits, joint_name, resolve_limits
 from jaxpriv._stats.splits import combine, first_rows, number_rows, relate_rows, sample_people
 from jaxpriv.config import MaxLeak
+from jaxpriv.errors import JaxprivError
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 _HELD_OUT_SHARE = 0.15
+_RANGES = 6
+MOST_NUMBERS = 20  # That are always classes.
+_FEWEST_OF_A_CLASS = 30
 _MOST_ROWS = 20_000  # In any one fit or comparison.
 
 
@@ -24,19 +30,64 @@ class Column:
 
     Attributes:
         numbers: Each row's value, if the classes are bins.
+        is_continuous: Whether nobody asked for those bins, so that they only serve to measure.
     """
 
     codes: np.ndarray
     classes: tuple[str, ...]
     numbers: np.ndarray | None = None
+    is_continuous: bool = False
+
+    @classmethod
+    def binned(cls, numbers: np.ndarray, bins: int | np.ndarray) -> "Column":
+        """Into so many bins of about equal size, or at these edges. NaN gets the code -1."""
+        if isinstance(bins, int):
+            bins = np.nanquantile(numbers, np.linspace(0, 1, bins + 1)[1:-1], method="higher")
+        edges = np.unique(bins)
+        marks = [np.format_float_positional(edge + 0.0, trim="-") for edge in edges]
+        between = [f"{low} to under {high}" for low, high in itertools.pairwise(marks)]
+        codes = np.where(np.isnan(numbers), -1, np.digitize(numbers, edges)).astype(np.int32)
+        return cls(codes, (f"under {marks[0]}", *between, f"{marks[-1]} or more"), numbers)
+
+    @classmethod
+    def continuous(cls, name: str, numbers: np.ndarray) -> "Column":
+        column = cls.binned(numbers, _RANGES)
+        if not (column.codes == 0).any() and len(column.classes) > 2:  # The least value is an edge.
+            column = cls(column.codes - (column.codes > 0), column.classes[1:], numbers)
+        note(f"{name!r} is a quantity. Its leak is that of its {len(column.classes)} ranges.")
+        return replace(column, is_continuous=True)
+
+    def as_quantity(self, name: str) -> "Column":
+        """Continuous, if it is many numbers of which some are too rare to be tested as classes."""
+        if len(self.classes) <= MOST_NUMBERS or np.bincount(self.codes).min() >= _FEWEST_OF_A_CLASS:
+            return self
+        try:
+            return self.continuous(name, np.array(self.classes, float)[self.codes])
+        except ValueError:
+            return self
 
     def take(self, rows: np.ndarray) -> "Column":
         numbers = None if self.numbers is None else self.numbers[rows]
-        return Column(self.codes[rows], self.classes, numbers)
+        return replace(self, codes=self.codes[rows], numbers=numbers)
 
     def values(self) -> np.ndarray:
         """Each row's label."""
         return np.array(self.classes, object)[self.codes]
+
+
+def values_of(columns: Mapping[str, Column], rows: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: column.take(rows).values() for name, column in columns.items()}
+
+
+def for_defence(private: Mapping[str, Column], erases: bool) -> dict[str, Column]:
+    """Only erasure hides a quantity as it is. Other defences would know nothing but its bins."""
+    for name, column in private.items():
+        if column.is_continuous and not erases:
+            raise JaxprivError(
+                f"{name!r} is continuous, and this defence needs classes. Bin it, as with "
+                f"'{name}:4bins' in a table, or pass `defence='erase'`."
+            )
+    return {name: each.as_quantity(name) if erases else each for name, each in private.items()}
 
 
 class Columns(NamedTuple):
@@ -144,10 +195,10 @@ class LabelledSet:
     def rows(self, *parts: int) -> np.ndarray:
         return np.flatnonzero(np.isin(self.split, parts))
 
-    def enough_rows(self, part: int, seed: int) -> np.ndarray:
+    def enough_rows(self, part: int, seed: int, most: int = _MOST_ROWS) -> np.ndarray:
         """The rows of a part of the split or, of a large one, those of as many people as may be."""
         rows = self.rows(part)
-        return rows[sample_people(self.people(rows), _MOST_ROWS, np.random.default_rng(seed))]
+        return rows[sample_people(self.people(rows), most, np.random.default_rng(seed))]
 
     def cells(self, secret: Secret, rows: np.ndarray) -> Cells:
         return Cells(secret.codes[rows], self.combination[rows], self.people(rows), secret.classes)

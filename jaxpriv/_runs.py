@@ -99,11 +99,12 @@ def _in_use(folder: Path) -> JaxprivError:
 FORMAT = 1
 METRICS, TENSORBOARD, PROFILE = "metrics.jsonl", "tensorboard", "profile"
 CODE, CERTIFICATE, KEY = "code.npz", "certificate.json", "secret.key"
+ERASURE = "erasure.npz"
 AUDIT, REPORT = "audit.json", "report.html"
 DECISION = "decision"  # The record's entry on whether the run passed: None until its audit ends.
 RECORD, _CHECKPOINTS = "run.json", "checkpoints"
 _OF_TRAINING = (_CHECKPOINTS, PROFILE, TENSORBOARD, METRICS)
-_RESULTS = (CODE, CERTIFICATE, KEY, AUDIT, REPORT)
+_RESULTS = (CODE, CERTIFICATE, ERASURE, KEY, AUDIT, REPORT)
 
 Record = Mapping[str, Any]
 

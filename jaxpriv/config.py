@@ -13,7 +13,7 @@ Architecture = Literal["small", "resnet18", "resnet34", "resnet50"]
 Backend = Literal["auto", "xla", "pallas"]
 ContrastiveLoss = Literal["nt_xent", "supcon", "unicon", "private_supcon", "private_unicon"]
 PaperDefence = Literal["both", "attribute", "reconstruction", "none"]
-Defence = Literal["certified", PaperDefence]
+Defence = Literal["certified", "erase", PaperDefence]
 Dependence = Literal["dcor", "hsic"]
 # One limit for every private column, or pairs of a column and its limit. None stands for the rest.
 MaxLeak = float | tuple[tuple[str | None, float], ...] | None
@@ -28,18 +28,21 @@ class _Traits(NamedTuple):
     Attributes:
         is_tuned: It is chosen on the validation people to meet a limit, and always held to one.
         has_bound: Its leak is certified.
+        erases: It releases a real vector from a flow, with or without targets.
         hides_attribute: An obfuscator trains against an adversary.
         hides_input: An obfuscator trains against its dependence on the input.
     """
 
     is_tuned: bool = False
     has_bound: bool = False
+    erases: bool = False
     hides_attribute: bool = False
     hides_input: bool = False
 
 
 _TRAITS = {
     "certified": _Traits(is_tuned=True, has_bound=True),
+    "erase": _Traits(is_tuned=True, erases=True),
     "both": _Traits(hides_attribute=True, hides_input=True),
     "attribute": _Traits(hides_attribute=True),
     "reconstruction": _Traits(hides_input=True),
@@ -212,10 +215,11 @@ class DefenceConfig(_Settings):
         self._require_positive("template_size")
         object.__setattr__(self, "max_leak", check_max_leak(self.max_leak))
         for name in _OF_OBFUSCATORS if self.traits.is_tuned else ():
-            if getattr(self, name) != getattr(DefenceConfig, name):
+            is_its_own = self.traits.erases and name == "template_size"
+            if getattr(self, name) != getattr(DefenceConfig, name) and not is_its_own:
                 raise JaxprivError(
-                    f"{name} sets the paper's defences, and not the certified one, which is the "
-                    "default. Leave it out, or pass `defence='both'`."
+                    f"{name} sets the paper's defences, and not `defence={self.kind!r}`. "
+                    "Leave it out, or pass `defence='both'`."
                 )
 
     @property
@@ -265,12 +269,17 @@ _PRESETS = {
 }
 
 
+def default_defence(has_targets: bool) -> Defence:
+    return "certified" if has_targets else "erase"
+
+
 def preset(name: Preset = "quick", defence: Defence = "certified") -> Config:
     """A preset, with the contrastive loss and template size that go with the defence."""
     if name not in _PRESETS:
         raise JaxprivError(f"preset must be one of {', '.join(_PRESETS)}; got {name!r}.")
     config = _PRESETS[name]
-    size = 128 if name == "paper" and not _TRAITS.get(defence, _Traits()).is_tuned else None
+    traits = DefenceConfig(defence).traits
+    size = 64 if traits.erases else 128 if name == "paper" and not traits.is_tuned else None
     settings = config.defence.replace(kind=defence, template_size=size)
     loss = "private_unicon" if settings.traits.hides_attribute else None
     return config.replace(encoder=config.encoder.replace(loss=loss), defence=settings)

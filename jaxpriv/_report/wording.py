@@ -8,6 +8,11 @@ from jaxpriv._stats.limits import images_are_hidden, images_leak, limit_at, peop
 
 Figures = Mapping[str, Any]
 
+_FURTHER_ATTACKS = {
+    "from_several_rows": "Several templates of one person",
+    "with_noise_averaged": "The templates of many near copies of one input",
+}
+
 
 def as_options(text: str) -> str:
     """A message about `max_leak` or `defence='both'`, with the commands' options in their place."""
@@ -78,6 +83,7 @@ def _passed(figures: Figures) -> str:
 def _caveats(figures: Figures) -> Iterator[str]:
     """What a low leak would be mistaken to rule out."""
     code = figures["code"] or {"private": {}, "constant_share": 0, "codes_tested": 1}
+    erasure = figures["erasure"] or {}
     if code["constant_share"] == 1:
         yield "The code is a constant, so its templates are useless: no other was safe."
     for name, found in figures["private"].items():
@@ -86,10 +92,16 @@ def _caveats(figures: Figures) -> Iterator[str]:
             yield f"The targets themselves give {name} away at {percent(found['targets_alone'])}."
         if (of_five := code["private"].get(name, {}).get("leak_of_five") or 0) > limit:
             yield f"Five templates of one person give {name} away at {percent(of_five)}."
-    if code["codes_tested"] > 1:
+        probed = erasure.get("private", {}).get(name, {})
+        for key, attack in _FURTHER_ATTACKS.items():
+            if probed.get(key) and probed[key]["interval"][0] > limit:
+                yield f"{attack} give {name} away at {percent(probed[key]['leak'])}."
+    if erasure.get("constant_share") == 1:
+        yield "The labels are a constant: no others were safe."
+    if (times := max(code["codes_tested"], erasure.get("times_tested", 1))) > 1:
         yield (
-            f"The test people were used again: they have met {code['codes_tested']} codes, so the "
-            "95% confidence is overstated."
+            f"The test people were used again: they have met {times} "
+            f"{'strengths' if erasure else 'codes'}, so the 95% confidence is overstated."
         )
 
 

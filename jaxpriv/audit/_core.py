@@ -17,6 +17,7 @@ from jaxpriv.audit._attribute import attack_names
 from jaxpriv.audit._linking import MIN_LINKED_PEOPLE, link_people
 from jaxpriv.audit._reconstruction import MIN_DRAWN_PEOPLE, reconstruct
 from jaxpriv.audit._results import OUT_OF_STEP, Audit, Exhibits, TargetScore
+from jaxpriv.audit._utility import measure_utility
 from jaxpriv.config import MaxLeak, check_max_leak
 from jaxpriv.errors import JaxprivError
 
@@ -38,6 +39,8 @@ def audit(
     numbers: Mapping[str, ArrayLike] | None = None,
     name_columns: Mapping[str, Sequence[str]] | None = None,
     in_step: bool | None = None,
+    originals: ArrayLike | None = None,
+    others: Mapping[str, ArrayLike] | None = None,
     gan: "GanAttack | None" = None,
     seed: int = 0,
     target_accuracy: Mapping[str, float] | None = None,
@@ -47,8 +50,8 @@ def audit(
 
     Args:
         features: One row per record, from people whom the encoder never saw.
-        private: The attributes to hide, by name, each with one value of any type per row. It
-            may be empty if there are images.
+        private: The attributes to hide, by name, each with one value of any type per row. A
+            continuous one is measured by its ranges. It may be empty if there are images.
         targets: The labels shared on purpose. The leak counts only what lies beyond them.
         groups: Each row's person. Splits and intervals then go by person, and linking is tested.
         images: The uint8 images behind the rows, (n, h, w, 1 or 3), for the reconstruction attack.
@@ -58,6 +61,8 @@ def audit(
         name_columns: Texts that are shared beside the features, such as ids. Each is attacked too.
         in_step: True if the rows are known to be in their labels' order, and False if they may
             well not be. Features that give a column away show that they are.
+        originals: The features that these were made from, to measure how much they keep.
+        others: Further columns, of classes or numbers, to see how well they can still be read.
         gan: Adds the paper's generator and discriminator to the quick decoder.
         seed: Decides the splits and the attackers' draws.
         target_accuracy: Accuracies to report for these targets instead of a new classifier's.
@@ -74,6 +79,10 @@ def audit(
     x = inputs.check_features(features)
     columns = {**private, **({} if targets is None else targets)}
     inputs.check_indexes({**columns, "the features": features, "the groups": groups})
+    sources = None if originals is None else inputs.check_features(originals)
+    for name, values in {"originals": x if sources is None else sources, **(others or {})}.items():
+        if (count := len(np.atleast_1d(values))) != len(x):
+            raise JaxprivError(f"The features have {len(x)} rows, but {name!r} has {count}.")
     private_columns, target_columns = inputs.check_columns(
         private, {} if targets is None else targets, len(x)
     )
@@ -95,7 +104,8 @@ def audit(
     if limit is not None and not private_columns:
         raise JaxprivError("A limit on the leak needs a private attribute.")
     limits = None if limit is None else resolve_limits(limit, chance_levels)
-    behind_bins = inputs.check_numbers(numbers or {}, private_columns, len(x))
+    behind_bins = {n: c.numbers for n, c in private_columns.items() if c.numbers is not None}
+    behind_bins |= inputs.check_numbers(numbers or {}, private_columns, len(x))
 
     def stream(*key: int) -> np.random.Generator:
         """Separate draws for each attack, so that adding one leaves the others' figures alone."""
@@ -156,6 +166,8 @@ def audit(
         reconstruction, pictures = reconstruct(
             views, pixels, rows.person, combination, stream(3), gan, progress
         )
+    cell = attribute.combine_labels(labels, len(x))
+    utility = measure_utility(x, sources, others or {}, cell, rows.person, stream(6))
     report("Audit", steps, steps)
 
     shown = sample_people(rows.person, _MAP_POINTS, stream(4))
@@ -167,6 +179,7 @@ def audit(
         in_step=in_step,
         reconstruction=reconstruction,
         reidentification=linking,
+        utility=utility,
         data={
             "rows": len(x),
             "columns": x.shape[1],

@@ -10,7 +10,7 @@ import pandas as pd
 import psutil
 from numpy.typing import ArrayLike
 
-from jaxpriv._labelled import Column
+from jaxpriv._labelled import MOST_NUMBERS, Column
 from jaxpriv.errors import JaxprivError
 
 
@@ -97,6 +97,15 @@ def _check_labels(name: str, values: ArrayLike, rows: int) -> Column:
     return labels
 
 
+def _check_secret(name: str, values: ArrayLike, rows: int) -> Column:
+    """Many different numbers with fractions among them are a quantity, and no classes."""
+    column = number_values(name, values, rows)
+    array = np.asarray(np.asarray(values).tolist())
+    if array.dtype.kind == "f" and len(column.classes) > MOST_NUMBERS and (array % 1 != 0).any():
+        return Column.continuous(name, array)
+    return _check_labels(name, values, rows)
+
+
 def check_size(private: Mapping[str, Column], targets: Mapping[str, Column], width: int) -> None:
     """Refuses many classes on so many features that the attackers would take hours."""
     for name, column in {**private, **targets}.items():
@@ -145,10 +154,8 @@ def check_columns(
     private: Mapping[str, ArrayLike], targets: Mapping[str, ArrayLike], rows: int
 ) -> tuple[dict[str, Column], dict[str, Column]]:
     """The numbered private columns and targets."""
-    private_columns, target_columns = (
-        {str(name): _check_labels(name, values, rows) for name, values in columns.items()}
-        for columns in (private, targets)
-    )
+    private_columns = {str(name): _check_secret(name, each, rows) for name, each in private.items()}
+    target_columns = {str(name): _check_labels(name, each, rows) for name, each in targets.items()}
     for name, labels in private_columns.items():
         if name in target_columns:
             raise JaxprivError(f"{name!r} cannot be both a target and private.")

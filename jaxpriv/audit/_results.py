@@ -238,6 +238,23 @@ class Linking:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """A ridge probe's AUC above a half, among rows that are alike in targets and secrets."""
+
+    gain: float
+    of_originals: float | None
+
+
+@dataclass(frozen=True)
+class Utility:
+    """``kept`` is the gain on all the other ``columns``, as a share of the originals'."""
+
+    neighbour_recall: float | None
+    kept: float | None
+    columns: dict[str, Gain]
+
+
+@dataclass(frozen=True)
 class Exhibits:
     """Rows of the user's data that the report draws. They never go into audit.json."""
 
@@ -257,6 +274,7 @@ class Audit:
             only the caller's codeword, and nothing could test it.
         obstacles: What ruled a pass out before anything was trained or measured.
         code: A certified run's certificate.json.
+        erasure: An erasing run's strength, and how its leak moves.
         passed: None if there was no limit.
         reasons: Why it did not pass.
     """
@@ -273,6 +291,8 @@ class Audit:
     exhibits: Exhibits | None = field(default=None, repr=False, compare=False)
     obstacles: list[str] = field(default_factory=list)
     code: dict[str, Any] | None = None
+    erasure: dict[str, Any] | None = None
+    utility: Utility | None = None
     passed: bool | None = None
     reasons: list[str] = field(default_factory=list)
 

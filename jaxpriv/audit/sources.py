@@ -5,15 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from jaxpriv._progress import Progress, collect_notes
 from jaxpriv.audit._core import audit
 from jaxpriv.audit._results import Audit
 from jaxpriv.config import MaxLeak
 from jaxpriv.data._decoding import decode_cached
 from jaxpriv.data._images import list_files
+from jaxpriv.data._labels import other_columns
 from jaxpriv.data._pixels import Preparation
 from jaxpriv.data._tables import Table
 from jaxpriv.data.dataset import read_labelled_features
+from jaxpriv.errors import JaxprivError
 
 if TYPE_CHECKING:
     from jaxpriv.audit.gan import GanAttack
@@ -27,6 +31,7 @@ def audit_files(
     *,
     group: str | None = None,
     images: str | Path | None = None,
+    originals: str | Path | None = None,
     max_leak: float | Mapping[str, float] | MaxLeak = None,
     size: int | None = None,
     skip_bad: bool = False,
@@ -46,6 +51,7 @@ def audit_files(
         targets: The columns shared on purpose.
         group: The column that tells people apart.
         images: A folder or zip, for the reconstruction attack.
+        originals: The features that these were made from, to measure how much they keep.
         max_leak: A limit for all private columns, or for some by name.
         size: The side at which images are redrawn. By default 64.
         skip_bad: Whether to leave out rows whose image cannot be read.
@@ -55,8 +61,12 @@ def audit_files(
     """
     columns, pixels = [*private, *targets], None
     with collect_notes() as notes:
-        joined = read_labelled_features(Path(features), Path(labels), columns, group)
+        joined = read_labelled_features(Path(features), Path(labels), columns, group, private)
         x, table = joined.file.values, joined.labels
+        sources = None
+        if originals is not None:  # Through the same table, so that their order does not matter.
+            other = read_labelled_features(Path(originals), Path(labels), columns, group, private)
+            sources = other.file.values[other.labels.rows], other.labels.table.lines
         if images is not None:
             listing = table.table
             if joined.images is not None:
@@ -78,8 +88,18 @@ def audit_files(
             title: [cells[row] for row in table.rows] for title, cells in joined.file.names.items()
         },
         in_step=joined.in_step,
+        originals=sources and _in_order(*sources, table.table.lines),
+        others=other_columns(table.table, [*columns, group]),
         gan=gan,
         seed=seed,
         progress=progress,
     )
-    return replace(result, notes=notes + result.notes)
+    return replace(result, notes=list(dict.fromkeys(notes + result.notes)))
+
+
+def _in_order(originals: np.ndarray, lines: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The originals that the ``wanted`` lines of the table describe."""
+    order = np.argsort(lines)
+    if len(np.unique(lines)) < len(lines) or not np.isin(wanted, lines).all():
+        raise JaxprivError("`originals` needs one row for each row of the features.")
+    return originals[order[np.searchsorted(lines[order], wanted)]]

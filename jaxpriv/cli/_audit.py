@@ -32,6 +32,9 @@ def audit(
     images: Annotated[
         Path | None, typer.Option(help="A folder or zip of the images, to try redrawing them.")
     ] = None,
+    originals: Annotated[
+        Path | None, typer.Option(help="The features behind FEATURES, to measure what is kept.")
+    ] = None,
     max_leak: MaxLeakOption = None,
     size: Annotated[
         int | None, typer.Option(help="The side at which images are redrawn. Default: 64.")
@@ -69,6 +72,7 @@ def audit(
             target or (),
             group=group,
             images=images,
+            originals=originals,
             max_leak=limits,
             size=size,
             skip_bad=skip_bad,

@@ -120,6 +120,12 @@ def _rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield from _rows_of_secret(name, found, bool(figures["target"]))
     if code := figures["code"]:
         yield "Code", f"{code['words']:,} words", contents(code["bits"], code["constant_share"])
+    if erasure := figures["erasure"]:
+        yield "Erased vector", f"{erasure['size']} values", f"noise {erasure['noise']:g}"
+    if (utility := figures["utility"]) and utility["neighbour_recall"] is not None:
+        yield "Nearest neighbours found", percent(utility["neighbour_recall"]), ""
+    if utility and utility["kept"] is not None:
+        yield "Gain kept", percent(utility["kept"]), f"on {len(utility['columns'])} other columns"
     if drawn := figures["reconstruction"]:
         yield "Reconstruction SSIM", f"{drawn['ssim']:.3f}", f"floor {drawn['ssim_floor']:.3f}"
     if linked := figures["reidentification"]:

@@ -36,9 +36,12 @@ def train(
         bool, Option("--one-row-per-person", help="State that no person has two rows.")
     ] = False,
     defence: Annotated[
-        settings.Defence,
-        Option(help="certified releases a finite code. The others are the paper's, and leak."),
-    ] = "certified",
+        settings.Defence | None,
+        Option(
+            help="certified releases a finite code, and erase a rich vector. The others are the "
+            "paper's, and leak. Default: certified, or erase if there is no target."
+        ),
+    ] = None,
     preset: Annotated[
         settings.Preset, Option(help="quick suits a CPU; paper is ResNet-18 at 128 px.")
     ] = "quick",
@@ -78,7 +81,9 @@ def train(
     ] = None,
     reconstruction_weight: Annotated[float | None, Option(help="That defence's gamma.")] = None,
     attribute_weight: Annotated[float | None, Option(help="The attribute defence's gamma.")] = None,
-    template_size: Annotated[int | None, Option(help="Values in a template.")] = None,
+    template_size: Annotated[
+        int | None, Option(help="Values in a template. With erase: 64.")
+    ] = None,
     backend: Annotated[settings.Backend, Option(help="The losses' kernels.")] = "auto",
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out images that cannot be read.")
@@ -118,6 +123,8 @@ def train(
         template_size=template_size,
         rivals=rivals,
     )
+    is_digits = features is None and data in (None, "digits")
+    defence = defence or settings.default_defence(bool(target) or is_digits)
     # A wrong setting is refused before the wait for the images.
     config = settings.with_options(
         settings.preset(preset, defence), options, on_images=not features

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxpriv._progress import note
 from jaxpriv.data import _celeba as celeba
 from jaxpriv.data._cells import AMBIGUITY, NumberReader, is_number
 from jaxpriv.data._names import SPLIT_WORDS
-from jaxpriv.data._tables import Table, fold
+from jaxpriv.data._tables import Table, fold, says_names, says_row_numbers
 from jaxpriv.errors import JaxprivError
 
 MAX_CLASSES = 25_000
@@ -68,7 +68,7 @@ def title_of(table: Table, request: str) -> str:
     return request if table.find(request) is not None or not name else name
 
 
-def read_column(table: Table, request: str) -> Column:
+def read_column(table: Table, request: str, *, may_be_continuous: bool = False) -> Column:
     """The classes of a column, with code -1 where the label is empty.
 
     ``request`` is a column's name. ``age:18,65`` cuts a numeric column at those values, and
@@ -117,6 +117,8 @@ def read_column(table: Table, request: str) -> Column:
         if len(levels) > (10 if fractional else max(20, len(table) / 2)) or (
             fractional and len(levels) > max(2, len(table) / 2)
         ):
+            if may_be_continuous:
+                return Column.continuous(name, numbers[inverse])
             raise JaxprivError(
                 f"{table.source}: {name!r} is continuous ({len(levels):,} values from "
                 f"{levels[0]:g} to {levels[-1]:g}), and classes are needed. Ask for '{name}:4bins' "
@@ -130,10 +132,6 @@ def read_column(table: Table, request: str) -> Column:
             f"the limit is {MAX_CLASSES:,}."
         )
     return column
-
-
-def _spell(number: float) -> str:
-    return np.format_float_positional(number + 0.0, trim="-")
 
 
 def _digits(number: str) -> str:
@@ -174,16 +172,10 @@ def _classes(name: str, texts: list[str], inverse: np.ndarray, meanings: Sequenc
 def _binned(values: np.ndarray, bins: str, request: str) -> Column:
     count = re.fullmatch(r"(\d{1,3}) ?bins", fold(bins))
     if count and int(count[1]) > 1:
-        shares = np.linspace(0, 1, int(count[1]) + 1)[1:-1]
-        edges = np.unique(np.nanquantile(values, shares, method="higher"))
-    elif all(is_number(edge) for edge in bins.split(",")):
-        edges = np.unique(np.array([*map(NumberReader().read, bins.split(","))], float))
-    else:
-        raise JaxprivError(f"{request!r}: write bins as in 'age:4bins' or 'age:18,40,65'.")
-    marks = list(map(_spell, edges))
-    between = [f"{low} to under {high}" for low, high in itertools.pairwise(marks)]
-    codes = np.where(np.isnan(values), -1, np.digitize(values, edges)).astype(np.int32)
-    return Column(codes, (f"under {marks[0]}", *between, f"{marks[-1]} or more"), values)
+        return Column.binned(values, int(count[1]))
+    if all(is_number(edge) for edge in bins.split(",")):
+        return Column.binned(values, np.array([*map(NumberReader().read, bins.split(","))], float))
+    raise JaxprivError(f"{request!r}: write bins as in 'age:4bins' or 'age:18,40,65'.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,16 +199,25 @@ class Labels:
                     f"{self.table.source}: {name!r} has {found} on the {len(keep):,} usable rows; "
                     "at least two classes are needed."
                 )
-            columns[name] = Column(codes.astype(np.int32), classes, column.take(keep).numbers)
+            columns[name] = dataclasses.replace(
+                column.take(keep), codes=codes.astype(np.int32), classes=classes
+            )
         groups = None if self.groups is None else self.groups[keep]
         return dataclasses.replace(
             self, rows=self.rows[keep], columns=columns, groups=groups, table=self.table.take(keep)
         )
 
 
-def select_labels(table: Table, columns: Sequence[str], group: str | None) -> Labels:
-    """Reads the columns as classes, and leaves out and counts the rows where one is empty."""
-    found = {name: read_column(table, name) for name in columns}
+def select_labels(
+    table: Table, columns: Sequence[str], group: str | None, continuous: Collection[str] = ()
+) -> Labels:
+    """Reads the columns as classes, and leaves out and counts the rows where one is empty.
+
+    Those that may be ``continuous`` are binned if they are.
+    """
+    found = {
+        name: read_column(table, name, may_be_continuous=name in continuous) for name in columns
+    }
     group = celeba.people_column(table, group)
     groups = None if group is None else read_people(table, group)
     codes = [(name, column.codes) for name, column in found.items()]
@@ -266,6 +267,17 @@ def is_test_drawn(table: Table) -> bool:
     """Whether the table holds no rows out itself."""
     split = stated_split(table)
     return split is None or bool((split == TRAIN).all())
+
+
+def other_columns(table: Table, used: Collection[str | None]) -> dict[str, np.ndarray]:
+    """The cells of the columns that play no part, for the audit to see what is kept of them."""
+    taken = {table.find(title_of(table, name)) for name in (*used, split_column(table)) if name}
+    return {
+        title: cells
+        for place, (title, cells) in enumerate(zip(table.header, table.cells.T, strict=True))
+        if place not in taken and not (says_names(title) or says_row_numbers(title))
+        if title != celeba.people_column(table, None)
+    }
 
 
 def check_split(labels: Labels) -> np.ndarray:

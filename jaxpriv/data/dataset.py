@@ -18,7 +18,14 @@ from jaxpriv.data import _sources as sources
 from jaxpriv.data import _templates as templates
 from jaxpriv.data._decoding import Decoded, Hosts, decode_cached
 from jaxpriv.data._joining import join_rows
-from jaxpriv.data._labels import Labels, check_split, is_test_drawn, select_labels, split_rows
+from jaxpriv.data._labels import (
+    Labels,
+    check_split,
+    is_test_drawn,
+    other_columns,
+    select_labels,
+    split_rows,
+)
 from jaxpriv.data._names import is_image_name
 from jaxpriv.data._pixels import Preparation
 from jaxpriv.data._tables import read_table
@@ -42,6 +49,7 @@ class Dataset:
         notes: What was left out or chosen, to be shown to the user.
         test_is_drawn: Whether the source states no test rows.
         are_faces: Whether these are CelebA's images, which a mirror leaves their labels.
+        others: The cells of the table's other columns.
     """
 
     images: np.ndarray
@@ -54,6 +62,7 @@ class Dataset:
     notes: tuple[str, ...]
     test_is_drawn: bool = False
     are_faces: bool = False
+    others: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -101,6 +110,7 @@ def load_dataset(
     *,
     labels: Path | None = None,
     columns: Sequence[str] = (),
+    continuous: Sequence[str] = (),
     group: str | None = None,
     size: int | None = None,
     seed: int = 0,
@@ -115,6 +125,7 @@ def load_dataset(
             None or ``"digits"`` is scikit-learn's digits.
         labels: A table whose first column names the files.
         columns: The columns to read as classes. ``age:4bins`` and ``age:18,65`` bin a number.
+        continuous: Those of them that may be continuous, and are then binned.
         group: The column that tells people apart. CelebA's identities load by themselves.
         size: Pixels a side. By default 64, or less for a dataset of smaller images.
         seed: Draws the parts of the split that the data does not state.
@@ -125,7 +136,7 @@ def load_dataset(
     with collect_notes() as notes:
         source = open_source(data, labels, columns, progress)
         preparation = Preparation.suited_to(source.shape, size)
-        chosen = select_labels(source.table, columns, group)
+        chosen = select_labels(source.table, columns, group, continuous)
         check_split(chosen)  # Before the wait for decoding.
         decoded = decode_source(source, chosen.rows, preparation, skip_bad, progress, hosts)
         chosen = chosen.take(decoded.rows)
@@ -141,6 +152,7 @@ def load_dataset(
         notes=tuple(notes),
         test_is_drawn=is_test_drawn(chosen.table),
         are_faces=source.are_faces,
+        others=other_columns(chosen.table, [*columns, group]),
     )
 
 
@@ -184,7 +196,11 @@ class LabelledFeatures(NamedTuple):
 
 
 def read_labelled_features(
-    features: Path, labels: Path, columns: Sequence[str], group: str | None
+    features: Path,
+    labels: Path,
+    columns: Sequence[str],
+    group: str | None,
+    continuous: Sequence[str] = (),
 ) -> LabelledFeatures:
     """Joins them directly, or through the record that `encode` left beside templates."""
     table = read_table(labels, columns)
@@ -211,4 +227,6 @@ def read_labelled_features(
     if not (by_name or is_checked) and (are_shuffled or templates.look_like_templates(file.values)):
         in_step = False
     images = next((cells for cells in names.values() if is_image_name(cells[0])), None)
-    return LabelledFeatures(file, select_labels(table.take(rows), columns, group), images, in_step)
+    return LabelledFeatures(
+        file, select_labels(table.take(rows), columns, group, continuous), images, in_step
+    )

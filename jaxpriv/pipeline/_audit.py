@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxpriv._labelled import TEST, TRAIN, VALIDATION, Column, LabelledSet
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, Column, FeatureSet, LabelledSet, values_of
+from jaxpriv._models.apply import standardise
 from jaxpriv._progress import Progress
 from jaxpriv._stats.leak import Cells, estimate_leak
 from jaxpriv.audit import Audit, audit
@@ -17,14 +18,12 @@ from jaxpriv.config import Config
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline._examples import Examples
 from jaxpriv.pipeline._model import Model
-from jaxpriv.release._fitting import with_certificate
+from jaxpriv.release._erasure import probe
+from jaxpriv.release._fitting import training_leaks, with_certificate
 from jaxpriv.release.certificate import Certificate
+from jaxpriv.release.eraser import Eraser
 
 _WIDEST_ENCODER = 2048
-
-
-def _values(columns: Mapping[str, Column], rows: np.ndarray) -> dict[str, np.ndarray]:
-    return {name: column.take(rows).values() for name, column in columns.items()}
 
 
 def unseen_rows(config: Config, labelled: LabelledSet) -> np.ndarray:
@@ -39,7 +38,7 @@ def check_auditable(config: Config, examples: Examples, rows: np.ndarray) -> Non
     if examples.preparation is not None:
         check_images(examples.inputs, len(examples.inputs))
     try:
-        private, targets = (_values(each, rows) for each in (examples.private, examples.targets))
+        private, targets = (values_of(each, rows) for each in (examples.private, examples.targets))
         private_columns, _ = check_columns(private, targets, len(rows))
         check_size(private_columns, {}, _widest_template(config, examples))
     except JaxprivError as error:
@@ -55,6 +54,7 @@ def _widest_template(config: Config, examples: Examples) -> int:
 def assess(
     model: Model,
     certificate: Certificate | None,
+    erasure: dict[str, Any] | None,
     examples: Examples,
     features: np.ndarray,
     progress: Progress | None,
@@ -67,18 +67,20 @@ def assess(
     limits = examples.limits(config.defence.max_leak) if config.defence.has_limits else None
     has_images, is_test = examples.preparation is not None, examples.split[rows] == TEST
     templates = model._protect(features[rows], model._draws(inputs := examples.inputs[rows]))
-    truth, predicted = _values(examples.targets, rows), model.predict(templates)
+    truth, predicted = values_of(examples.targets, rows), model.predict(templates)
     right = {name: guess == truth[name] for name, guess in predicted.items()}
     binned = {name: column.take(rows).numbers for name, column in examples.private.items()}
     result = audit(
         templates,
-        _values(examples.private, rows),
+        values_of(examples.private, rows),
         truth,
         groups=None if examples.groups is None else examples.groups[rows],
         images=inputs if has_images else None,
         max_leak=limits and limits.columns,
         numbers={name: numbers for name, numbers in binned.items() if numbers is not None},
         in_step=examples.in_step or _shown_in_step(examples, rows, predicted, features),
+        originals=features[rows],
+        others={title: cells[rows] for title, cells in examples.others.items()},
         seed=config.seed,
         target_accuracy={name: hits[is_test].mean() for name, hits in right.items()},
         progress=progress,
@@ -100,6 +102,11 @@ def assess(
         result = with_certificate(result, certificate)
     elif limits is not None:
         result = result.with_training_leaks(_training_leaks(model, examples, features))
+    if erasure is not None and isinstance(model.mechanism, Eraser):
+        scaler = model.weights["scaler"]
+        dataset = FeatureSet(examples, standardise(scaler, features), scaler["scale"])
+        probed = probe(model.mechanism, dataset, templates, config.seed)
+        result = dataclasses.replace(result, erasure=erasure | {"private": probed})
     facts = {
         "Data": examples.name,
         "Defence": config.defence.kind,
@@ -139,14 +146,8 @@ def _shown_in_step(
     )
 
 
-def _training_leaks(model: Model, labelled: LabelledSet, features: np.ndarray) -> list[float]:
-    """The upper end of each secret's leak from the templates of the training rows."""
-    rows = labelled.enough_rows(TRAIN, seed := model.config.seed)
-    templates, rng = (
-        model._protect(features[rows], np.zeros(len(rows))),
-        np.random.default_rng(seed),
-    )
-    return [
-        measure_leak(templates, labelled.cells(secret, rows), rng, all_attackers).high
-        for secret in labelled.secrets
-    ]
+def _training_leaks(model: Model, examples: Examples, features: np.ndarray) -> list[float]:
+    def templates(rows: np.ndarray) -> np.ndarray:
+        return model._protect(features[rows], model._draws(examples.inputs[rows]))
+
+    return training_leaks(templates, examples, model.config.seed)

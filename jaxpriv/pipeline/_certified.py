@@ -61,10 +61,14 @@ def fit_once(
     report("Fitting the code", 1 + len(rivals), 1 + len(rivals))
 
     certificate = dataclasses.replace(certificate, trade_off=points, codes_tested=codes_tested)
-    if len(run.read_file(KEY) or b"") < KEY_BYTES:  # Clients may have been given an earlier one.
-        run.write_file(KEY, secrets.token_bytes(KEY_BYTES), secret=True)
+    provide_key(run)
     run.write_file(CODE, code := coder.to_bytes())
     return _store(run, certificate, config, weights, code, data)
+
+
+def provide_key(run: Run) -> None:
+    if len(run.read_file(KEY) or b"") < KEY_BYTES:  # Clients may have been given an earlier one.
+        run.write_file(KEY, secrets.token_bytes(KEY_BYTES), secret=True)
 
 
 def _store(

@@ -1,7 +1,7 @@
 """What a run trains on: images or features, with the labels to keep and the labels to hide."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -13,7 +13,7 @@ from jaxpriv._distributed import hosts
 from jaxpriv._labelled import LabelledSet
 from jaxpriv._progress import Progress, collect_notes
 from jaxpriv.data._decoding import digest
-from jaxpriv.data._labels import is_test_drawn, split_rows
+from jaxpriv.data._labels import is_test_drawn, other_columns, split_rows
 from jaxpriv.data._pixels import Preparation
 from jaxpriv.data.dataset import load_dataset, read_labelled_features
 from jaxpriv.errors import JaxprivError
@@ -30,6 +30,7 @@ class Examples(LabelledSet):
         test_is_drawn: Whether the data states no test rows, so that a run may take more.
         in_step: Whether each row is known to have its own labels, and not only by position.
         feature_titles: Of the features' columns, if they have any.
+        others: The cells of the table's other columns.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Examples(LabelledSet):
     test_is_drawn: bool = False
     in_step: bool = True
     feature_titles: list[str] | None = None
+    others: dict[str, np.ndarray] = field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. Where the files lie is no part of it."""
@@ -94,6 +96,7 @@ def load_images(
         data,
         labels=labels,
         columns=[*targets, *private],
+        continuous=private,
         group=group,
         size=size,
         seed=seed,
@@ -113,6 +116,7 @@ def load_images(
         dataset.are_faces,
         dataset.notes,
         dataset.test_is_drawn,
+        others=dataset.others,
     )
 
 
@@ -120,7 +124,7 @@ def load_features(
     features: str | Path,
     labels: str | Path,
     *,
-    targets: Sequence[str],
+    targets: Sequence[str] = (),
     private: Sequence[str],
     group: str | None = None,
     one_row_per_person: bool = False,
@@ -135,7 +139,7 @@ def load_features(
     columns = [*targets, *private]
     with collect_notes() as notes:
         file, table, _, in_step = read_labelled_features(
-            Path(features), Path(labels), columns, group
+            Path(features), Path(labels), columns, group, private
         )
         split = split_rows(table, seed)
     inputs = file.values if len(table.rows) == len(file.values) else file.values[table.rows]
@@ -154,13 +158,14 @@ def load_features(
         is_test_drawn(table.table),
         bool(in_step),
         file.titles,
+        other_columns(table.table, [*columns, group]),
     )
 
 
 def _check_roles(
     targets: Sequence[str], private: Sequence[str], group: str | None, one_row_per_person: bool
 ) -> None:
-    if not targets:
+    if not targets and not private:
         raise JaxprivError("Name the label to keep with `targets`, and any to hide with `private`.")
     if both := [name for name in targets if name in private]:
         raise JaxprivError(f"{both[0]!r} cannot be both a target and private.")

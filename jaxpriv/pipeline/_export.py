@@ -52,11 +52,9 @@ def _client(model: Model) -> dict[str, bytes]:
     kind = (
         {"dtype": "uint8"} if model.preparation else {"dtype": "float32", "centre": mean.tolist()}
     )
-    return _part(
-        client,
-        input={"shape": model.input_shape, **kind},
-        needs_key=model.mechanism.draw_shape is not None,
-    )
+    shape = model.mechanism.draw_shape
+    draws = {"needs_key": shape is not None} | ({"draws": shape[0]} if shape else {})
+    return _part(client, input={"shape": model.input_shape, **kind}, **draws)
 
 
 def _server(model: Model) -> dict[str, bytes]:
@@ -68,7 +66,8 @@ def _server(model: Model) -> dict[str, bytes]:
 def _part(function: Callable, **facts: Any) -> dict[str, bytes]:
     (rows,) = jax.export.symbolic_shape("rows")
     arguments = [jax.ShapeDtypeStruct((rows, *facts["input"]["shape"]), facts["input"]["dtype"])]
-    arguments += [jax.ShapeDtypeStruct((rows,), np.float32)] * facts["needs_key"]
+    draws = (rows, facts["draws"]) if "draws" in facts else (rows,)
+    arguments += [jax.ShapeDtypeStruct(draws, np.float32)] * facts["needs_key"]
     # Tracebacks would put this machine's paths into the file.
     limit = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)

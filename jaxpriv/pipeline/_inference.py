@@ -109,6 +109,8 @@ def classify(run: str | Path, templates: str | Path, out: str | Path) -> dict[st
     """Writes a CSV with a row per template and a column per target, and returns the columns."""
     out = _output(out, ".csv", [Path(templates), order_file(Path(templates))])
     model = load_model(run)
+    if not model.targets:
+        raise JaxprivError(f"{run} has no target to predict.")
     output = Output("earlier predictions", (out,), functools.partial(_are_predictions, model))
     predictions = model.predict(read_features(templates))
     columns = {_as_text(name): list(map(_as_text, labels)) for name, labels in predictions.items()}

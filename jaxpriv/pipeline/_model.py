@@ -1,6 +1,7 @@
 """A trained run in use: whether it passed, inputs to templates, and templates to labels."""
 
 import hashlib
+import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from jaxpriv._models.apply import (
     standardise,
 )
 from jaxpriv._models.resnet import ResNet
-from jaxpriv._runs import AUDIT, CERTIFICATE, CODE, DECISION, KEY, Run, open_run
+from jaxpriv._runs import AUDIT, CERTIFICATE, CODE, DECISION, ERASURE, KEY, Run, open_run
 from jaxpriv._stats.limits import resolve_limits
 from jaxpriv.audit._results import Decision, decide
 from jaxpriv.config import Config, DefenceConfig
@@ -32,6 +33,8 @@ from jaxpriv.errors import JaxprivError
 from jaxpriv.release import Mechanism, Obfuscation
 from jaxpriv.release.certificate import Certificate
 from jaxpriv.release.coder import Coder
+from jaxpriv.release.eraser import Basis, Eraser, Strength
+from jaxpriv.release.reader import Reader
 from jaxpriv.release.standalone import KEY_BYTES, keyed_draws
 
 UNFINISHED = "The run has not finished its audit. Run its train command again."
@@ -170,14 +173,14 @@ class Model:
 
     def _draws(self, inputs: np.ndarray) -> np.ndarray:
         """Zeros, for a mechanism that needs none."""
-        if self.mechanism.draw_shape is None:
+        if (shape := self.mechanism.draw_shape) is None:
             return np.zeros(len(inputs), np.float32)
         if len(self.key) < KEY_BYTES:
             raise JaxprivError(
                 f"The run's file {KEY!r} is missing, unreadable or cut short. Copy it from "
                 f"where the run was trained, or write {KEY_BYTES} secret random bytes into it."
             )
-        return keyed_draws(self.key, inputs, pixels=self.preparation is not None)
+        return keyed_draws(self.key, inputs, pixels=self.preparation is not None, shape=shape)
 
     def _protect(self, features: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Templates of the encoder's features, whether or not the run has passed."""
@@ -189,7 +192,7 @@ class Model:
         require_rows("templates", templates, (self.template_size,))
         templates = templates.astype(np.float32, copy=False)
         if not (is_ours := self.mechanism.could_make(templates)).all():
-            raise JaxprivError(f"Row {is_ours.argmin()} is not a template of this run's code.")
+            raise JaxprivError(f"Row {is_ours.argmin()} is not a template of this run.")
         found = map_rows(self.mechanism.predict, templates)
         return {
             name: np.array(classes, object)[column]
@@ -234,7 +237,21 @@ def _load_code(run: Run, config: Config, weights: Any) -> tuple[Mechanism, Decis
     return Coder.from_bytes(code, weights["defence"]["classifier"]), decision
 
 
-_LOADERS = {"certified": _load_code}
+def _load_eraser(run: Run, config: Config, weights: Any) -> tuple[Mechanism, Decision]:
+    stored, targets = np.load(io.BytesIO(_read(run, ERASURE))), len(run.record["data"]["targets"])
+    code, decision = _read(run, CODE) if targets else b"", stored_decision(run)
+    if json.loads(stored["facts"].item())["weights"] != digest_of(weights, code):
+        decision = Decision(
+            False, ["Its strength is of other weights. Run its train command again."]
+        )
+    reader = Reader(weights["defence"]["classifier"], tuple(stored["read_classes"].tolist()))
+    strength = Strength(*(stored[name] for name in Strength._fields))
+    coder = Coder.from_bytes(code, reader.params) if targets else None
+    eraser = Eraser(reader, Basis(**weights["basis"]), weights["flow"], strength, coder, targets)
+    return eraser, decision
+
+
+_LOADERS = {"certified": _load_code, "erase": _load_eraser}
 
 
 def read_weights(run: Run) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from jaxpriv import config as settings
 from jaxpriv._checkpoints import Checkpoints
 from jaxpriv._distributed import hosts
 from jaxpriv._io import in_bucket, locate, reaching, remove
-from jaxpriv._labelled import TRAIN, FeatureSet, LabelledSet
+from jaxpriv._labelled import TRAIN, FeatureSet, LabelledSet, for_defence
 from jaxpriv._models.apply import fit_scaler, in_batches, standardise
 from jaxpriv._models.pretrained import check_variables, load_weights, resnet_variables
-from jaxpriv._progress import Progress, log
+from jaxpriv._progress import Progress, collect_notes, log
 from jaxpriv._runs import AUDIT, REPORT, Run, open_run
 from jaxpriv._stats.limits import Limits
 from jaxpriv._training import loop
@@ -29,9 +29,11 @@ from jaxpriv.config import Architecture, Config, Defence, Options, Preset, Sched
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline import _certified as certified
 from jaxpriv.pipeline._audit import assess, check_auditable, unseen_rows
+from jaxpriv.pipeline._erased import train_flow, tune_once
 from jaxpriv.pipeline._examples import Examples
 from jaxpriv.pipeline._model import Model, encode_pixels, load_model, read_weights, stored_decision
 from jaxpriv.pipeline._resume import FURTHER_TEST_PEOPLE, is_as_saved, start_or_resume
+from jaxpriv.release._erasure import reader_noise
 from jaxpriv.release._forecast import (
     Outlook,
     check_countable,
@@ -136,7 +138,7 @@ def train(
         config: All the settings. By default those of the ``preset`` and the ``defence``.
         out: The run folder, local or ``gs://``; an unfinished run in it resumes. By default, a
             folder under ``runs/`` that is named after the data and the settings.
-        defence: By default, ``"certified"``.
+        defence: By default ``"certified"``, or ``"erase"`` if there is no target.
         preset: By default, ``"quick"``.
         batch_size: Replaces the stages' batch sizes, and scales their learning rates to match.
             ``"auto"`` grows them with the number of accelerators.
@@ -156,6 +158,7 @@ def train(
     with hosts.together(), contextlib.ExitStack() as held:
         devices = devices or hosts.all_devices()
         config = _asked_for(examples, config, preset, defence, options)
+        examples = _with_quantities(config, examples)
         limits, traits, further = _limits(config, examples), config.defence.traits, 0
         if limits and traits.is_tuned and examples.test_is_drawn:
             further = further_test_people(examples, limits, config.seed)
@@ -198,21 +201,24 @@ def train(
             weights["scaler"] = fit_scaler(features[labels.rows])
         scaled = standardise(weights["scaler"], features)
         inputs = scaled if examples.preparation is None else examples.inputs
+        dataset = FeatureSet(examples, scaled, weights["scaler"]["scale"])
         if not is_finished:
             params = fit(defence_stage(config, scaled, inputs, labels)).params
             weights["defence"] = {name: p for name, p in params.items() if name != "adversary"}
+            if traits.erases:
+                weights |= train_flow(run, config, dataset, weights, fit)
 
         trained = None
         if hosts.is_leader():  # The rest is on one of its own devices.
             certificate = None
+            erasure = tune_once(run, config, dataset, weights, progress) if traits.erases else None
             if traits.has_bound:
-                dataset = FeatureSet(examples, scaled, weights["scaler"]["scale"])
                 certificate = certified.fit_once(run, config, dataset, weights, inputs, progress)
             if not is_finished:
                 with Checkpoints(run.checkpoints("model")) as checkpoints:
                     checkpoints.save(0, weights)
             model = load_model(run.folder)  # What is audited is what was stored.
-            result, facts = assess(model, certificate, examples, features, progress)
+            result, facts = assess(model, certificate, erasure, examples, features, progress)
             publish(run, result, facts, report_images)
             model = dataclasses.replace(model, decision=result.decision)
             trained = Trained(run.folder, model, result)
@@ -229,11 +235,21 @@ def _asked_for(
 ) -> Config:
     if config is not None and (preset or defence):
         raise JaxprivError("A config has its preset and its defence. Pass it, or those.")
-    config = config or settings.preset(preset or "quick", defence or "certified")
+    config = config or settings.preset(
+        preset or "quick", defence or settings.default_defence(bool(examples.targets))
+    )
     on_images = examples.preparation is not None
     if on_images and (init := options.get("init")) and not options.get("encoder"):
         options = options | {"init": str(init), "encoder": architecture_of(str(init))}
     return settings.with_options(config, options, on_images=on_images)
+
+
+def _with_quantities(config: Config, examples: Examples) -> Examples:
+    if not (examples.targets or config.defence.traits.erases):
+        raise JaxprivError("Name the label to keep with `targets`, or pass `defence='erase'`.")
+    with collect_notes() as notes:
+        private = for_defence(examples.private, config.defence.traits.erases)
+    return dataclasses.replace(examples, private=private, notes=(*examples.notes, *notes))
 
 
 def _limits(config: Config, labelled: LabelledSet) -> Limits | None:
@@ -281,7 +297,8 @@ def _fit_config(
         raise JaxprivError("The defence needs at least one epoch.")
     if examples.preparation is None:
         # Unlike an encoder's, these columns need not be redundant, so noise could drown a label.
-        return config.replace(defence=defence.replace(feature_noise=0.0))
+        noise = reader_noise(rows, examples.inputs.shape[1]) * defence.traits.erases
+        return config.replace(defence=defence.replace(feature_noise=noise))
     if config.backend == "pallas" and devices[0].platform == "cpu":
         raise JaxprivError("`backend='pallas'` needs a Hopper GPU or a TPU, and this is a CPU.")
     if encoder.image_size not in (None, examples.preparation.size):
@@ -292,6 +309,7 @@ def _fit_config(
     flip = encoder.augmentation.flip
     encoder = encoder.replace(
         image_size=examples.preparation.size,
+        loss=encoder.loss if examples.targets else "nt_xent",  # Or it would learn the secret alone.
         augmentation=encoder.augmentation.replace(
             flip=examples.are_faces if flip is None else flip
         ),

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
-from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet
+from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet, LabelledSet
 from jaxpriv._models.apply import map_rows
 from jaxpriv._report.wording import percent
 from jaxpriv._stats.certificate import (
@@ -25,6 +26,7 @@ from jaxpriv._stats.splits import FOLDS, combine, number_rows, split_by_person
 from jaxpriv._training import defence
 from jaxpriv._training.devices import fit_batch
 from jaxpriv._training.stages import defence_stage
+from jaxpriv.audit._attackers import all_attackers
 from jaxpriv.audit._attribute import measure_leak
 from jaxpriv.audit._results import Audit
 from jaxpriv.config import Config, Defence, preset
@@ -199,7 +201,7 @@ def fit_code(dataset: FeatureSet, reader_params: Any, limits: Limits, seed: int)
     if len(faulty := np.flatnonzero(~(np.abs(dataset.features).max(axis=1) < _FARTHEST))):
         raise JaxprivError(f"Row {faulty[0]} is too far from the training rows.")
     labelled = dataset.labelled
-    reader = Reader(reader_params, sum(labelled.labels.columns, ()))
+    reader = Reader.of(labelled, reader_params)
     scorer = Scorer(dataset, reader, limits, seed)
     choice = choose_code(scorer, limits, seed)
     coder = Coder(reader, choice.chosen.code)
@@ -225,6 +227,14 @@ def make_certificate(dataset: FeatureSet, coder: Coder, limits: Limits, seed: in
         [hindsight_leak(learnt, labelled.cells(s, training))[0] for s in labelled.secrets],
         code.constant_share,
     )
+
+
+def training_leaks(templates: Callable, labelled: LabelledSet, seed: int) -> list[float]:
+    """The upper end of each secret's leak from ``templates(rows)`` of the training rows."""
+    rows, rng = labelled.enough_rows(TRAIN, seed), np.random.default_rng(seed)
+    found = templates(rows)
+    cells = (labelled.cells(secret, rows) for secret in labelled.secrets)
+    return [measure_leak(found, each, rng, all_attackers).high for each in cells]
 
 
 def with_certificate(result: Audit, certificate: Certificate) -> Audit:

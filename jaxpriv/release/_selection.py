@@ -40,7 +40,7 @@ ONE_SIDED_95 = 1.645
 
 
 class Seen(NamedTuple):
-    """Some rows of a study, what the reader makes of them, and their cells for each secret."""
+    """Some rows, what the reader makes of them, and their cells for each secret."""
 
     rows: np.ndarray
     features: np.ndarray
@@ -114,18 +114,29 @@ class Candidate(NamedTuple):
 class Scorer:
     """Scores codes of one reader. Of the test people, it knows only how many there are."""
 
-    def __init__(self, dataset: FeatureSet, reader: Reader, limits: Limits, seed: int) -> None:
+    def __init__(
+        self,
+        dataset: FeatureSet,
+        reader: Reader,
+        limits: Limits,
+        seed: int,
+        *,
+        certified: bool = True,
+    ) -> None:
         labelled = dataset.labelled
         self.dataset, self._limits, self._seed = dataset, limits, seed
         self.training, self.validation = (
             Seen.read(dataset, reader, labelled.enough_rows(part, seed))
             for part in (TRAIN, VALIDATION)
         )
+        # Equal inputs share one draw. Where they are common, one key's codewords are not those that
+        # the probabilities describe, so nothing may be left to chance.
+        self.has_repeats = dataset.coincidence(self.training.rows) > _MOST_COINCIDENCE
         others = labelled.rows(TRAIN, VALIDATION)
         scale = labelled.count_people(labelled.rows(TEST)) / labelled.count_people(others)
         # A certificate must hold with and without the people who have copies of others' rows.
         samples = [others]
-        self._certified = labelled.groups is not None
+        self._certified = certified and labelled.groups is not None
         if self._certified and len(own := dataset.without_copies(others)) < len(others):
             samples.append(own)
         self._samples = [
@@ -234,17 +245,14 @@ def choose_code(scorer: Scorer, limits: Limits, seed: int) -> Choice:
     If no labels are, the code is a constant.
     """
     rng = np.random.default_rng([seed, 2])
-    # Equal inputs share one draw. Where they are common, one key's codewords are not those that the
-    # probabilities describe, so nothing may be left to chance.
-    repeats = scorer.dataset.coincidence(scorer.training.rows) > _MOST_COINCIDENCE
-    labels, tried = _choose_labels(scorer, repeats)
+    labels, tried = choose_labels(scorer)
     if labels.code.constant is not None:
         return Choice(labels, tried)
 
     richest = _add_bits(labels.code, scorer, rng)
     richest = (
         richest.hardened()._replace(equalized_odds=labels.code.equalized_odds)
-        if repeats
+        if scorer.has_repeats
         else richest
     )
     probabilities, chosen = scorer.probabilities(richest), labels
@@ -264,7 +272,9 @@ def choose_code(scorer: Scorer, limits: Limits, seed: int) -> Choice:
     return Choice(chosen, tried)
 
 
-def _choose_labels(scorer: Scorer, repeats: bool) -> tuple[Candidate, list[Candidate]]:
+def choose_labels(scorer: Scorer) -> tuple[Candidate, list[Candidate]]:
+    """The best code without bits, and all that were tried."""
+    repeats = scorer.has_repeats
     tried = _balanced_labels(scorer, TIGHTENING, repeats)
     enough = tried[0].accuracy - SMALL_LOSS
     if not (repeats or any(each.risk.is_safe and each.accuracy >= enough for each in tried)):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxpriv._labelled import LabelledSet
 from jaxpriv._models.apply import in_float32, map_rows
 from jaxpriv._training.defence import classifier
 from jaxpriv._training.devices import run_steps
@@ -24,6 +25,10 @@ class Reader:
 
     params: Any
     classes: tuple[int, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, labelled: LabelledSet, params: Any) -> "Reader":
+        return cls(params, sum(labelled.labels.columns, ()))
 
     @in_float32
     def logits(self, features: Float[Array, "n d"]) -> list[Array]:

@@ -6,6 +6,8 @@ The client turns inputs into templates (OUTPUT.npy), and the server templates in
 (OUTPUT.json). part.json gives the shape of an input. From Python, call `load`.
 """
 
+import functools
+import hashlib
 import hmac
 import json
 import sys
@@ -20,31 +22,37 @@ KEY_BYTES = 32
 _ROWS_PER_CALL = 256
 
 
-def keyed_draws(key: bytes, inputs: np.ndarray, *, pixels: bool = False) -> np.ndarray:
-    """A uniform number for each row, which only the row and the key decide."""
+def keyed_draws(
+    key: bytes, inputs: np.ndarray, *, pixels: bool = False, shape: tuple[int, ...] = ()
+) -> np.ndarray:
+    """Uniform numbers of this shape for each row, which only the row and the key decide."""
     if len(key) < KEY_BYTES:
         raise ValueError(f"The key must be at least {KEY_BYTES} random bytes; got {len(key)}.")
 
-    def draw(row: np.ndarray) -> int:
+    def draw(row: np.ndarray) -> bytes:
         # One form for equal values: little-endian float64, and 0.0 for -0.0.
         plain = row if pixels else row.astype("<f8") + 0.0
-        return int.from_bytes(hmac.digest(key, plain.tobytes(), "sha256")[:3], "big")
+        digest = hmac.digest(key, plain.tobytes(), "sha256")
+        return hashlib.shake_256(digest).digest(3 * shape[0]) if shape else digest[:3]
 
-    return np.array([draw(row) for row in inputs], np.float32) / 2**24
+    digits = np.frombuffer(b"".join(map(draw, inputs)), np.uint8).reshape(len(inputs), *shape, 3)
+    return (digits @ 256.0 ** np.array([-1, -2, -3])).astype(np.float32)
 
 
 def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callable:
     """The part in a folder, as a function of an array with any number of rows.
 
     The client's returns templates, in the order of its inputs. The server's returns each target's
-    labels. A certified client needs a ``key``: make it once with ``secrets.token_bytes(32)``, and
-    keep it secret.
+    labels. A certified or erasing client needs a ``key``: make it once with
+    ``secrets.token_bytes(32)``, and keep it secret.
     """
     part = json.loads(Path(folder, "part.json").read_text("utf-8"))
     call = jax.jit(jax.export.deserialize(bytearray(Path(folder, "part.bin").read_bytes())).call)
     shape, dtype = tuple(part["input"]["shape"]), np.dtype(part["input"]["dtype"])
     # Taken off here, since float32 would lose a small spread around a large mean.
     centre = np.array(part["input"].get("centre", 0))
+    draw_shape = (part["draws"],) if "draws" in part else ()
+    draw = functools.partial(keyed_draws, key, pixels=dtype == np.uint8, shape=draw_shape)
 
     def run(inputs: Any) -> Any:
         inputs = np.asarray(inputs)
@@ -55,7 +63,7 @@ def load(folder: str | Path = Path(__file__).parent, key: bytes = b"") -> Callab
         results = []
         for start in range(0, len(inputs), _ROWS_PER_CALL):
             rows = inputs[start : start + _ROWS_PER_CALL]
-            draws = [keyed_draws(key, rows, pixels=dtype == np.uint8)] if part["needs_key"] else []
+            draws = [draw(rows)] if part["needs_key"] else []
             results.append(call((rows - centre).astype(dtype), *draws))
         result = np.concatenate(results)
         if not np.isfinite(result).all():
