@@ -76,7 +76,8 @@ def peers(examples: Examples, work: Path) -> Iterator[tuple[str, np.ndarray]]:
     from concept_erasure import LeaceEraser, QuadraticEraser
 
     train, secret = examples.split == TRAIN, torch.tensor(examples.labels.private[:, 0]).long()
-    x = PCA(64, random_state=0).fit(scale(examples.inputs)[train]).transform(scale(examples.inputs))
+    x = scale(examples.inputs.astype(np.float64))
+    x = PCA(64, random_state=0).fit(x[train]).transform(x)
     # Quadratic erasure needs each row's class, which a client has to estimate.
     guess = LogisticRegression(max_iter=300).fit(x[train], secret[train]).predict(x)
     x = torch.tensor(x / x.std(axis=0).mean())

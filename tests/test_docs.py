@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxpriv.losses import contrastive, dependence
+from jaxpriv.losses import contrastive, dependence, towers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,7 +53,7 @@ def test_links_between_pages_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
-@pytest.mark.parametrize("module", [contrastive, dependence])
+@pytest.mark.parametrize("module", [contrastive, dependence, towers])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module, extraglobs={"jnp": jnp})
     assert attempted and not failed

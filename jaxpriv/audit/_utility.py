@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 from sklearn.linear_model import RidgeCV
 from sklearn.neighbors import NearestNeighbors
-from sklearn.preprocessing import scale
+from sklearn.preprocessing import StandardScaler
 
 from jaxpriv._stats.splits import sample_people, split_by_person
 from jaxpriv.audit._results import Gain, Utility
@@ -90,7 +90,7 @@ def _questions(cells: np.ndarray) -> np.ndarray:
 
 def _gains(x: np.ndarray, answers: np.ndarray, cell: np.ndarray, splits: list) -> np.ndarray:
     """For each question, the AUC above a half of ridge probes, within the cells."""
-    x = _within(scale(x.astype(np.float64)), cell)
+    x = _within(StandardScaler().fit_transform(x.astype(np.float64)), cell)
     centred, scores = np.nan_to_num(_within(answers, cell)), np.zeros(answers.shape)
     for split in splits:
         known = np.concatenate([split.train, split.validation])

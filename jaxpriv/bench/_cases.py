@@ -11,7 +11,8 @@ from jaxpriv import losses
 from jaxpriv.bench import _dense as dense
 
 CONTRASTIVE = ("nt_xent", "supcon", "unicon", "private_supcon", "private_unicon")
-LOSSES = (*CONTRASTIVE, "squared_distance_correlation", "hsic")
+TWO_TOWERS = ("info_nce", "clip", "siglip")
+LOSSES = (*CONTRASTIVE, *TWO_TOWERS, "squared_distance_correlation", "hsic")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Case:
         if self.loss == "nt_xent":
             view, noise = rows[: self.n // 2], rows[-(self.n // 2) :]
             return view.astype(dtype), (view + noise).astype(dtype)
+        if self.loss in TWO_TOWERS:
+            other = rows + 3 * random.standard_normal(rows.shape, np.float32)
+            return rows.astype(dtype), other.astype(dtype)
         if self.loss in CONTRASTIVE:
             order = random.permutation(self.n).astype(np.int32)
             columns = (order % 10, order // 10 % 2)
@@ -48,13 +52,15 @@ class Case:
     @property
     def differentiated(self) -> tuple[int, ...]:
         """The embeddings of a contrastive loss, and the second input of a dependence measure."""
-        if self.loss not in CONTRASTIVE:
-            return (1,)
-        return (0, 1) if self.loss == "nt_xent" else (0,)
+        if self.loss in ("nt_xent", *TWO_TOWERS):
+            return (0, 1)
+        return (0,) if self.loss in CONTRASTIVE else (1,)
 
     @property
     def flops(self) -> float:
         """The least that the matrix products take: half of each Gram matrix, and one gradient."""
+        if self.loss in TWO_TOWERS:  # A whole matrix, and two gradients.
+            return 6.0 * self.n**2 * self.d
         other = self.d if self.image_shape is None else np.prod(self.image_shape)
         return float(self.n**2 * (3 * self.d + (0 if self.loss in CONTRASTIVE else int(other))))
 

@@ -13,10 +13,13 @@ from jaxpriv.losses._kernels.tile import contract
 TEMPERATURE = 0.1
 
 
-def _similarities(z: Array) -> Array:
+def _unit(z: Array) -> Array:
     wide = z.astype(jnp.promote_types(z.dtype, jnp.float32))
-    unit = (wide * jax.lax.rsqrt(jnp.sum(wide**2, axis=1, keepdims=True))).astype(z.dtype)
-    return contract(unit, unit, (1, 1)) / TEMPERATURE
+    return (wide * jax.lax.rsqrt(jnp.sum(wide**2, axis=1, keepdims=True))).astype(z.dtype)
+
+
+def _similarities(z: Array) -> Array:
+    return contract(unit := _unit(z), unit, (1, 1)) / TEMPERATURE
 
 
 def _logsumexp(values: Array, keep: Array) -> Array:
@@ -56,6 +59,28 @@ def private_unicon(z: Array, labels: Array, private: Array | None = None) -> Arr
 
 
 unicon = private_unicon
+
+
+def _across(a: Array, b: Array, temperature: float) -> tuple[Array, Array]:
+    """All the similarities, and the positives'."""
+    a, b = _unit(a), _unit(b)
+    positives = jnp.sum(a * b[: len(a)], axis=1, dtype=jnp.promote_types(a.dtype, jnp.float32))
+    return contract(a, b, (1, 1)) / temperature, positives / temperature
+
+
+def info_nce(queries: Array, keys: Array) -> Array:
+    s, positives = _across(queries, keys, TEMPERATURE)
+    return jnp.mean(jax.nn.logsumexp(s, axis=1) - positives)
+
+
+def clip(a: Array, b: Array) -> Array:
+    s, positives = _across(a, b, 0.07)
+    return jnp.mean((jax.nn.logsumexp(s, axis=0) + jax.nn.logsumexp(s, axis=1)) / 2 - positives)
+
+
+def siglip(a: Array, b: Array) -> Array:
+    s, positives = _across(a, b, TEMPERATURE)
+    return jnp.mean(jax.nn.softplus(s - 10).sum(axis=1) - (positives - 10))
 
 
 def _squared_distances(rows: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import jax
 
 from jaxpriv._distributed import hosts
 from jaxpriv._progress import Progress, quiet
-from jaxpriv.bench._cases import LOSSES, Case
+from jaxpriv.bench._cases import LOSSES, TWO_TOWERS, Case
 from jaxpriv.bench._timing import (
     GRADIENT_TOLERANCE,
     LossCheck,
@@ -93,6 +93,7 @@ def benchmark(
 
     def over_cases(task: str, run: Callable, sizes: Sequence[int], backends: Sequence[str]) -> list:
         work = list(itertools.product(losses or LOSSES, dtypes, sizes, backends))
+        work = [each for each in work if not (each[0] in TWO_TOWERS and each[3] == "pallas")]
         results = []
         for loss, dtype, n, backend in work:
             results.append(run(Case(loss, n, width, dtype), backend))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def bench(
     json_file: Annotated[Path | None, Option("--json", help="Write every figure here.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the times here, as .png, .svg or .pdf.")] = None,
-    loss: Annotated[list[str] | None, Option(help="A loss to time. Default: all seven.")] = None,
+    loss: Annotated[list[str] | None, Option(help="A loss to time. Default: all ten.")] = None,
     size: Annotated[list[int] | None, Option(help="A number of rows. Repeat for more.")] = None,
     dtype: Annotated[list[str] | None, Option(help="float32, bfloat16 or float16.")] = None,
     width: Annotated[int, Option(help="Values in a row.")] = 128,
@@ -81,14 +81,20 @@ def _print(result: "Benchmark") -> None:
     rates = ", ".join(f"{v / 1e9:,.0f} GFLOP/s in {k}" for k, v in result.product_rates.items())
     typer.echo(f"{result.device}, jax {result.jax_version}. Matrix products: {rates}.")
     _table(
-        "loss|rows|dtype|back end|compile s|ms|spread|pairs/s|of product rate|peak MB|× dense",
+        "loss|rows|width|dtype|back end|compile s|ms|spread|pairs/s|of product rate|peak MB|× dense",
         (
-            f"{s.loss}|{s.n}|{s.dtype}|{s.backend}|{_number(s.compile_seconds, '.1f')}|"
+            f"{s.loss}|{s.n}|{s.d}|{s.dtype}|{s.backend}|"
+            f"{_number(s.compile_seconds, '.1f')}|"
             f"{_number(s.median_seconds, '.3f', 1e3)}|{_number(s.spread_seconds, '.3f', 1e3)}|"
             f"{_number(s.pairs_per_second, '.2e')}|{_number(s.product_share, '.0%')}|"
             f"{_number(s.peak_bytes, ',.0f', 1e-6)}|{_number(result.speedup(s, 'dense'), '.2f')}"
             for s in result.losses
         ),
+    )
+    typer.echo(
+        "ms: the median for a value and its gradient. spread: the range of the middle half.\n"
+        "of product rate: the least time that its matrix products could take, over its own.\n"
+        "peak MB: as the compiler plans it. × dense: how many times as fast as the plain formula."
     )
     for reason in dict.fromkeys(f"{s.backend}: {s.skipped}" for s in result.losses if s.skipped):
         typer.echo(f"Not run with {reason}")

@@ -11,12 +11,16 @@ Every loss also takes:
 
 from jaxpriv.losses.contrastive import nt_xent, private_supcon, private_unicon, supcon, unicon
 from jaxpriv.losses.dependence import hsic, squared_distance_correlation
+from jaxpriv.losses.towers import clip, info_nce, siglip
 
 __all__ = [
+    "clip",
     "hsic",
+    "info_nce",
     "nt_xent",
     "private_supcon",
     "private_unicon",
+    "siglip",
     "squared_distance_correlation",
     "supcon",
     "unicon",

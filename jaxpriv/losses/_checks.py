@@ -49,13 +49,13 @@ def labels(name: str, values: ArrayLike, rows: int) -> Any:
     return array.astype(np.int32) if array.dtype == bool else array
 
 
-def mask(where: ArrayLike | None, rows: int) -> Any:
+def mask(where: ArrayLike | None, rows: int, name: str = "where") -> Any:
     if where is None:
         return None
     array = as_array(where)
     if array.shape != (rows,) or array.dtype != bool:
         raise ValueError(
-            f"where must be boolean with shape ({rows},), got {array.dtype} {array.shape}"
+            f"{name} must be boolean with shape ({rows},), got {array.dtype} {array.shape}"
         )
     return array
 
@@ -69,6 +69,13 @@ def positive_scalar(name: str, value: Any) -> Any:
     if value is None or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}")
     return float(value)
+
+
+def reduction(name: str) -> bool:
+    """Whether it asks for a value per row."""
+    if name not in ("mean", "none"):
+        raise ValueError(f"reduction must be 'mean' or 'none', got {name!r}")
+    return name == "none"
 
 
 def placement(backend: Backend, axis_name: AxisName) -> Placement:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxpriv.losses._kernels import ring
 from jaxpriv.losses._kernels.backends import Placement
-from jaxpriv.losses._kernels.tile import Tree, append_zero_rows, round_up
+from jaxpriv.losses._kernels.tile import Tree, append_zero_rows
 
 Axes = tuple[str, ...]
 
@@ -29,7 +29,8 @@ def on_devices(
 
     Args:
         loss: Returns the whole batch's scalar, or with `per_row` one value for each of its rows.
-        rows: Arrays with one entry per row, the mask `"where"` among them.
+        rows: Arrays with one entry per row, the mask `"where"` among them. Any of another length
+            must come after them by name, and bring a mask of their own.
         scalars: Values that every device needs.
         placement: The caller's back end and mapped axis.
         axes: From `with_mesh_axes`.
@@ -47,9 +48,9 @@ def on_devices(
         return local(rows, scalars, placement)
 
     count = len(jax.tree.leaves(rows)[0])
-    if extra := round_up(count, devices) - count:
-        where = jnp.ones(count, bool) if rows["where"] is None else rows["where"]
-        rows = append_zero_rows({**rows, "where": where}, extra)
+    if count % devices and rows["where"] is None:
+        rows = rows | {"where": jnp.ones(count, bool)}
+    rows = jax.tree.map(lambda a: append_zero_rows(a, -len(a) % devices), rows)
     in_ring = dataclasses.replace(placement, axis_name=axes)
     result = jax.shard_map(
         lambda rows, scalars: local(rows, scalars, in_ring),

@@ -81,7 +81,8 @@ def supcon(
     has a positive.
 
     Args:
-        embeddings: `(n, d)`, not necessarily normalised.
+        embeddings: `(n, d)`, not necessarily normalised. In `(n, views, d)`, each view is a row
+            with the label of its image.
         labels: `(n,)`, any integers.
         temperature: Positive divisor of the cosines. It may be traced and differentiated.
         where: `(n,)` mask. Masked rows do not exist.
@@ -157,8 +158,8 @@ def private_unicon(
 
 def _labelled(embeddings: ArrayLike, where: ArrayLike | None, **columns: ArrayLike) -> Tree:
     z = checks.real_rows("embeddings", embeddings)
-    if z.ndim != 2:
-        raise ValueError(f"embeddings must be (n, d), got {z.shape}")
+    if z.ndim not in (2, 3):
+        raise ValueError(f"embeddings must be (n, d) or (n, views, d), got {z.shape}")
     checked = {name: checks.labels(name, values, len(z)) for name, values in columns.items()}
     return {"embeddings": z, "where": checks.mask(where, len(z)), **checked}
 
@@ -166,8 +167,7 @@ def _labelled(embeddings: ArrayLike, where: ArrayLike | None, **columns: ArrayLi
 def _call(
     contrast: Contrast, batch: Tree, temperature: Any, reduction: Reduction, placement: Placement
 ) -> Array:
-    if reduction not in ("mean", "none"):
-        raise ValueError(f"reduction must be 'mean' or 'none', got {reduction!r}")
+    checks.reduction(reduction)
     temperature = checks.positive_scalar("temperature", temperature)
     known = isinstance(temperature, float)
     shifted = temperature < LOWEST_UNSHIFTED_TEMPERATURE if known else None
@@ -186,6 +186,11 @@ def _loss(
     def whole(axes: sharded.Axes, batch: Tree, temperature: Array) -> Array:
         if "views" in batch:
             batch = _twins_as_classes(batch["views"], batch["where"], placement.axis_name)
+        if (z := batch["embeddings"]).ndim == 3:
+            columns = jax.tree.map(
+                lambda c: jnp.repeat(c, z.shape[1]), batch | {"embeddings": None}
+            )
+            batch = columns | {"embeddings": z.reshape(-1, z.shape[2])}
         given_dtype = batch["embeddings"].dtype
         dtype = jnp.float64 if given_dtype == jnp.float64 else jnp.float32
         exact = dataclasses.replace(contrast, bfloat16=given_dtype == jnp.bfloat16)

@@ -66,24 +66,29 @@ def pool_similarities(
     placement: Placement,
 ) -> Pooled:
     """Pools `s = cos / temperature` over each anchor's negatives and positives."""
+    vectors = {
+        "label": label_words(labels),
+        "private": [] if private is None else label_words(private),
+    }
+    scaled, rows = directions(embeddings, temperature, vectors, where, contrast.bfloat16)
+    return _pool(contrast, placement, scaled, rows)
+
+
+def directions(
+    embeddings: Array, temperature: Array, vectors: Tree, where: Array | None, bfloat16: bool
+) -> tuple[Array, Rows]:
+    """Rows whose inner products are `s / log 2`: to differentiate, and as tiles multiply them."""
     if where is not None:
         embeddings = jnp.where(where[:, None], embeddings, 0)
     embeddings /= power_of_two_near(jnp.abs(embeddings).max(axis=1, keepdims=True))
     squares = jnp.sum(embeddings**2, axis=1)
     scale = lax.rsqrt(jnp.where(squares == 0, 1, squares) * (temperature * LOG_2))
     # A zero row has no direction to turn, so it gets no gradient.
-    scaled = embeddings * jnp.where(squares == 0, 0, scale)[:, None]
-
-    vectors: Tree = {
-        "label": label_words(labels),
-        "private": [] if private is None else label_words(private),
-    }
-    matrix = scaled
-    if contrast.bfloat16:
+    matrix = scaled = embeddings * jnp.where(squares == 0, 0, scale)[:, None]
+    if bfloat16:
         # Rounding the normalised rows would cost three digits, so the tile is scaled instead.
-        matrix, vectors["scale"] = embeddings.astype(jnp.bfloat16), scale
-    rows = Rows({"z": matrix}, vectors, live_flags(where))
-    return _pool(contrast, placement, scaled, lax.stop_gradient(rows))
+        matrix, vectors = embeddings.astype(jnp.bfloat16), vectors | {"scale": scale}
+    return scaled, lax.stop_gradient(Rows({"z": matrix}, vectors, live_flags(where)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -22,6 +22,18 @@ def sum_over(values: Array, axis_name: AxisName) -> Array:
     return values if axis_name is None else lax.psum(values, axis_name)
 
 
+def gather(rows: Tree, axis_name: AxisName) -> Tree:
+    """All devices' rows, one device after another."""
+    return rows if axis_name is None else lax.all_gather(rows, axis_name, tiled=True)
+
+
+def own_part(rows: Array, axis_name: AxisName) -> Array:
+    """The inverse of `gather`."""
+    if axis_name is None:
+        return rows
+    return rows.reshape(device_count(axis_name), -1)[lax.axis_index(axis_name)]
+
+
 def host_visitors(
     visit: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]],
     totals: Tree,
