@@ -1,4 +1,4 @@
-"""Times the seven losses beside their peers on the CPU, in one run and on the same inputs.
+"""Times the losses beside their peers on the CPU, in one run and on the same inputs.
 
     pip install --group peers
     python experiments/losses_against_peers.py [--cells 4096x128 ...] [--losses supcon ...]
@@ -16,19 +16,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import dcor
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
 import torch_losses
-from hyppo.independence import Dcorr
-from lightly.loss import NTXentLoss
-from pytorch_metric_learning.losses import SupConLoss
 from scipy.spatial.distance import cdist
 
-from jaxpriv.bench._cases import CONTRASTIVE, LOSSES, Case
+from jaxpriv.bench._cases import DEPENDENCE, LOSSES, Case
 from jaxpriv.bench._dense import TEMPERATURE
 from jaxpriv.bench._timing import product_rate, relative_errors, time_calls
 
@@ -50,6 +46,8 @@ def with_optax(case: Case) -> Call:
 
 
 def with_metric_learning(case: Case) -> Call:
+    from pytorch_metric_learning.losses import SupConLoss
+
     # Its NTXentLoss needs positives × negatives of memory. This is the same loss on twins.
     supcon = SupConLoss(temperature=TEMPERATURE)
 
@@ -59,12 +57,25 @@ def with_metric_learning(case: Case) -> Call:
     return torch_losses.value_and_grad(supcon if case.loss == "supcon" else twins, case, "cpu")
 
 
+def with_open_clip(case: Case) -> Call:
+    from open_clip.loss import ClipLoss, SigLipLoss
+
+    loss, scalars = (ClipLoss(), [1 / 0.07]) if case.loss == "clip" else (SigLipLoss(), [10, -10])
+
+    def of_directions(*towers: torch.Tensor) -> torch.Tensor:
+        return loss(*(torch.nn.functional.normalize(each) for each in towers), *scalars)
+
+    return torch_losses.value_and_grad(of_directions, case, "cpu")
+
+
 def value_only(statistic: Callable[..., float], case: Case) -> Call:
     x, y = (array.reshape(case.n, -1).astype(np.float64) for array in case.inputs())
     return lambda: (statistic(x, y), None)
 
 
 def hyppo_dcor(x: np.ndarray, y: np.ndarray) -> float:
+    from hyppo.independence import Dcorr
+
     return Dcorr(bias=True).statistic(x, y) ** 2
 
 
@@ -82,13 +93,19 @@ def peers(case: Case) -> dict[str, Callable[[], Call]]:
         "dense torch.compile": lambda: torch_losses.compiled(case, "cpu"),
     }
     if case.loss == "nt_xent":
+        from lightly.loss import NTXentLoss
+
         found["optax"] = lambda: with_optax(case)
         found["lightly"] = lambda: torch_losses.value_and_grad(NTXentLoss(TEMPERATURE), case, "cpu")
     if case.loss in ("nt_xent", "supcon"):
         found["pytorch-metric-learning"] = lambda: with_metric_learning(case)
     if case.loss == "squared_distance_correlation":
+        import dcor
+
         found["dcor"] = lambda: value_only(dcor.distance_correlation_sqr, case)
-    if case.loss not in CONTRASTIVE:
+    if case.loss in ("clip", "siglip"):
+        found["open_clip"] = lambda: with_open_clip(case)
+    if case.loss in DEPENDENCE:
         statistic = hyppo_hsic if case.loss == "hsic" else hyppo_dcor
         found["hyppo"] = lambda: value_only(statistic, case)
     return found
@@ -135,7 +152,7 @@ def main() -> None:
         for loss in options.losses:
             if cell != "images":
                 cases.append(Case(loss, *map(int, cell.split("x"))))
-            elif loss not in CONTRASTIVE:
+            elif loss in DEPENDENCE:
                 cases.append(Case(loss, 1024, image_shape=(128, 128, 3)))
     outrun: set[tuple[str, str]] = set()
     results = [compare(case, outrun) for case in cases]

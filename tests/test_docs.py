@@ -20,8 +20,9 @@ OUTCOMES = {
     "audit.md": "Path('audit/report.html').exists()",
     "certified.md": "(templates[:, :2].argmax(axis=1) == target).mean() > 0.98",
     "data.md": "test_images.shape[1:] == (8, 8, 1)",
+    "erased.md": "templates.shape == (4000, 8) and eraser.audit_.passed",
     "examples.md": "len(templates) == 5",
-    "losses.md": "0 < loss < 20",
+    "losses.md": "0 < loss < 20 and abs(cached - direct).max() < 1e-5 < abs(direct).max()",
     "svm.md": "accuracy > 0.9 and 1 < budget.spent < 3",
     "training.md": "audit.target['odd'].accuracy > 0.9 and audit.passed "
     "and audit.private['five_or_more'].bound < 0.6 and not audit.code['bits']",

@@ -345,7 +345,7 @@ fetch() {
   perform mkdir -m 700 "$folder" "$folder/logs"
   cloud storage rsync "$STORE/logs" "$folder/logs" --recursive || status=$?
   cloud storage rsync "$STORE/run" "$folder" --recursive \
-    --exclude='checkpoints/(encoder|defence)/,\.lock$' || status=$?
+    --exclude='checkpoints/(encoder|defence|flow)/,\.lock$' || status=$?
   say "Fetched into $folder."
   return "$status"
 }

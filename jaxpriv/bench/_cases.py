@@ -12,7 +12,8 @@ from jaxpriv.bench import _dense as dense
 
 CONTRASTIVE = ("nt_xent", "supcon", "unicon", "private_supcon", "private_unicon")
 TWO_TOWERS = ("info_nce", "clip", "siglip")
-LOSSES = (*CONTRASTIVE, *TWO_TOWERS, "squared_distance_correlation", "hsic")
+DEPENDENCE = ("squared_distance_correlation", "hsic")
+LOSSES = (*CONTRASTIVE, *TWO_TOWERS, *DEPENDENCE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -81,7 +81,8 @@ def _print(result: "Benchmark") -> None:
     rates = ", ".join(f"{v / 1e9:,.0f} GFLOP/s in {k}" for k, v in result.product_rates.items())
     typer.echo(f"{result.device}, jax {result.jax_version}. Matrix products: {rates}.")
     _table(
-        "loss|rows|width|dtype|back end|compile s|ms|spread|pairs/s|of product rate|peak MB|× dense",
+        "loss|rows|width|dtype|back end|compile s|ms|spread|pairs/s|of product rate|"
+        "peak MB|× dense",
         (
             f"{s.loss}|{s.n}|{s.d}|{s.dtype}|{s.backend}|"
             f"{_number(s.compile_seconds, '.1f')}|"
