@@ -29,7 +29,7 @@ import torch_losses
 
 from jaxpriv._distributed.process import keep_compilations
 from jaxpriv._training.stages import synthetic_stage
-from jaxpriv.bench._cases import LOSSES, Case
+from jaxpriv.bench._cases import CONTRASTIVE, DEPENDENCE, Case
 from jaxpriv.bench._timing import (
     BATCHES,
     check_loss,
@@ -189,7 +189,7 @@ def collect(children: list[Any], figures: list[dict[str, Any]], seconds: float) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = ["training", "torch training", *LOSSES]
+    everything = ["training", "torch training", *CONTRASTIVE, *DEPENDENCE]
     parser.add_argument("--parts", nargs="+", default=everything, choices=everything)
     parser.add_argument("--json", type=Path)
     options, context, start = parser.parse_args(), multiprocessing.get_context("spawn"), time.time()

@@ -58,6 +58,31 @@ def private_unicon(z: Tensor, labels: Tensor, private: Tensor | None = None) -> 
 unicon = private_unicon
 
 
+def _cosines(a: Tensor, b: Tensor) -> Tensor:
+    a, b = (torch.nn.functional.normalize(each.float(), dim=1).to(each.dtype) for each in (a, b))
+    return (a @ b.T).float()
+
+
+def _diagonal_cross_entropy(logits: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(
+        logits, torch.arange(len(logits), device=logits.device)
+    )
+
+
+def info_nce(queries: Tensor, keys: Tensor) -> Tensor:
+    return _diagonal_cross_entropy(_cosines(queries, keys) / TEMPERATURE)
+
+
+def clip(a: Tensor, b: Tensor) -> Tensor:
+    logits = _cosines(a, b) / 0.07
+    return (_diagonal_cross_entropy(logits) + _diagonal_cross_entropy(logits.T)) / 2
+
+
+def siglip(a: Tensor, b: Tensor) -> Tensor:
+    logits = _cosines(a, b) / TEMPERATURE - 10
+    return torch.nn.functional.softplus(torch.where(_others(a), logits, -logits)).sum(1).mean()
+
+
 def _squared_distances(rows: Tensor) -> tuple[Tensor, Tensor]:
     wide = rows.flatten(1).float()
     centred = (wide - wide.mean(0)).to(rows.dtype if rows.is_floating_point() else wide.dtype)
