@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpriv._progress import note
+from jaxpriv.data._cells import is_number
 from jaxpriv.data._names import Difference, Fit, NameIndex, is_image_name
-from jaxpriv.data._tables import Table, plain_title, says_files, says_names, says_row_numbers
+from jaxpriv.data._tables import Table, plain_title, says_images, says_names, says_row_numbers
 from jaxpriv.errors import JaxprivError
 
 # Any two lists of plain numbers overlap, so they rank behind every match of real names.
 _SAME_TITLE, _NUMBERS, _RUNNING_NUMBERS, _ROW_NUMBERS = range(len(Difference), len(Difference) + 4)
 _NEAR_TIE = 0.9
+_FEWEST_TELLING_VALUES = 20
 _PLAIN_NUMBER = re.compile(r"(0|[1-9]\d*)(\.0)?")
 
 
@@ -35,8 +37,12 @@ class Match:
         return self.table.cells[:, self.column].tolist()
 
     @property
+    def own_title(self) -> str:
+        return self.table.header[self.column]
+
+    @property
     def heading(self) -> str:
-        title = self.table.header[self.column]
+        title = self.own_title
         return f"column {title!r}" if title else f"untitled column {self.column + 1}"
 
     @functools.cached_property
@@ -49,15 +55,14 @@ class Match:
         are_numbers = any(all(map(_PLAIN_NUMBER.fullmatch, side)) for side in (self.fits, ours))
         if difference < Difference.LEADING_ZEROS and not are_numbers:
             return difference
-        sides = [(self.table.header[self.column], self.cells), (self.title, self.index.names)]
+        sides = [(self.own_title, self.cells), (self.title, self.index.names)]
         if any(_is_numbering(*side) for side in sides) or all(counts_up(c) for _, c in sides):
             return _ROW_NUMBERS
-        is_same = self.title is not None and plain_title(self.title) == plain_title(
-            sides[0][0] or ""
-        )
-        if is_same:
+        if self.title is not None and plain_title(self.title) == plain_title(self.own_title):
             return _SAME_TITLE
-        return _RUNNING_NUMBERS if counts_up(self.index.names) else _NUMBERS
+        if counts_up(self.index.names):
+            return _RUNNING_NUMBERS if says_names(self.own_title) else _ROW_NUMBERS
+        return _NUMBERS
 
     @functools.cached_property
     def places(self) -> np.ndarray:
@@ -132,16 +137,16 @@ def _best(matches: Sequence[Match]) -> Match | None:
             other.index is best.index
             and not np.isin(other.places, best.places[best.places >= 0]).any()
         ):
-            # Other files, such as masks. The images are those of the first column, or of `file`.
+            # Other files, such as masks. The images are those of `image`, or of the first column.
             ours = [each for each in (best, other) if each.rank < _SAME_TITLE]
-            called = [e for e in ours if e.column == 0 or says_files(e.table.header[e.column])]
+            called = [e for e in ours if e.column == 0 or says_images(e.own_title)]
             if called:
-                best = min(called, key=lambda each: each.column)
+                best = min(called, key=lambda each: (not says_images(each.own_title), each.column))
                 continue
         both = (best.places >= 0) & (other.places >= 0)
-        if other.rank == best.rank and (
-            not both.any() or (best.places != other.places)[both].any()
-        ):
+        has_better_title = says_images(other.own_title) and not says_names(best.own_title)
+        is_rival = other.rank == best.rank or (has_better_title and best.rank < _SAME_TITLE)
+        if is_rival and (not both.any() or (best.places != other.places)[both].any()):
             raise JaxprivError(
                 f"{best.table.source}: {_describe(best)} and {_describe(other)} both name the "
                 "rows, and they disagree. Remove the one that does not, or write the names in full."
@@ -169,6 +174,13 @@ def match_files(
         raise JaxprivError(
             f"None of the {len(table):,} listed files, such as {listed!r}, is in {origin}, whose "
             f"images have names like {names[0]!r}. {advice}"
+        )
+    other = table.cells[0, table.likeliest_files()]
+    if counts_up(match.cells) and is_image_name(other):
+        raise JaxprivError(
+            f"{table.source} lists files such as {other!r}, but most are not in {origin}, whose "
+            f"images have names like {names[0]!r}. If the running numbers in its {match.heading} "
+            "name the images, remove the column of files."
         )
     if "" in match.cells:
         raise JaxprivError(f"{table.place(match.cells.index(''))} names no file.")
@@ -244,29 +256,52 @@ def join_rows(
 
 
 def _is_no_accident(match: Match) -> bool:
-    """Numbers must cover every row, unless both titles say that they are names."""
+    """Numbers must cover all rows or nearly, unless both titles say that they are names."""
     if match.rank < _SAME_TITLE:
         return True
-    title, names = match.table.header[match.column], match.index.names
+    title, names = match.own_title, match.index.names
     sides = (title, match.cells[0]), (match.title or "", names[0])
     are_names = all(says_names(title) or is_image_name(first) for title, first in sides)
     if match.rank != _ROW_NUMBERS and (are_names or match.rank == _SAME_TITLE):
         return not says_row_numbers(title) or len(match.fits) >= len(set(names))
-    return len(match.fits) >= len(names)
+    return len(match.fits) >= len(names) * (_NEAR_TIE if match.rank == _NUMBERS else 1)
 
 
 def _refuse_other_names(
     table: Table, names: Mapping[str, Sequence[str]], wanted: Sequence[str]
 ) -> None:
-    def are_names(title: str, cells: Sequence[str]) -> bool:
-        is_so_called = is_image_name(cells[0]) or (says_names(title) and title not in wanted)
-        return is_so_called and len(set(cells)) == len(cells) and not counts_up(cells)
+    def are_names(title: str, cells: Sequence[str], may_lead: bool) -> bool:
+        are_words = may_lead and not is_number(cells[0])
+        seem_so = is_image_name(cells[0]) or (
+            (says_names(title) or are_words) and title not in wanted
+        )
+        return seem_so and len(set(cells)) == len(cells) and not counts_up(cells)
 
-    ours = next((each for each in names.items() if are_names(*each)), None)
-    for title, cells in zip(table.header, table.cells.T, strict=True) if ours else ():
-        if ours and are_names(title, cells.tolist()):
+    ours = next((each for each in names.items() if are_names(*each, True)), None)
+    for column, title in enumerate(table.header) if ours else ():
+        if ours and are_names(title, cells := table.cells[:, column].tolist(), column == 0):
             raise JaxprivError(
                 f"{table.source} names its rows like {cells[0]!r} (column {title!r}), and the "
                 f"features theirs like {ours[1][0]!r} (column {ours[0]!r}). No name is in both. If "
                 "the rows are in step as they stand, remove one of these columns."
             )
+
+
+def refuse_other_order(table: Table, features: np.ndarray, titles: Sequence[str]) -> None:
+    """Ids that passed for a feature can still show that the rows are not in step."""
+    lowest, highest = features.min(axis=0), features.max(axis=0)
+    for title, cells in zip(table.header, table.cells.T, strict=True):
+        try:
+            theirs = cells.astype(float).astype(features.dtype)
+        except ValueError:
+            continue
+        if len(np.unique(theirs)) < _FEWEST_TELLING_VALUES or says_row_numbers(title):
+            continue
+        for column in np.flatnonzero((lowest == theirs.min()) & (highest == theirs.max())):
+            ours = features[:, column]
+            is_alike = says_names(titles[column]) or (column == 0 and (ours % 1 == 0).all())
+            if is_alike and (ours != theirs).any() and (np.sort(ours) == np.sort(theirs)).all():
+                raise JaxprivError(
+                    f"{table.source} has the values of the feature {titles[column]!r} in its "
+                    f"column {title!r}, in another order. If they name the rows, call both 'id'."
+                )

@@ -20,7 +20,8 @@ TOP_ROWS = 50  # The header must be among these.
 
 _OF_FILES = {"file", "file name", "filename", "image id", "image", "path"}
 _OF_ROW_NUMBERS = {"", "unnamed: 0", "index", "row"}
-_OF_NAMES = re.compile(r"(.* )?(id|idx|uid|uuid|key|name|filename|path)s?")
+_OF_NAMES = re.compile(r"(.* )?(id|idx|uid|uuid|key|name|filename|path|filepath)s?")
+_OF_IMAGES = re.compile(r"(image|img|photo)s?( (id|name|file|filename|path))?")
 
 
 def fold(text: str) -> str:
@@ -34,6 +35,10 @@ def plain_title(title: str) -> str:
 
 def says_files(title: str) -> bool:
     return plain_title(title) in _OF_FILES
+
+
+def says_images(title: str) -> bool:
+    return says_files(title) or bool(_OF_IMAGES.fullmatch(plain_title(title)))
 
 
 def says_row_numbers(title: str) -> bool:

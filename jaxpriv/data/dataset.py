@@ -17,7 +17,7 @@ from jaxpriv.data import _celeba as celeba
 from jaxpriv.data import _sources as sources
 from jaxpriv.data import _templates as templates
 from jaxpriv.data._decoding import Decoded, Hosts, decode_cached
-from jaxpriv.data._joining import join_rows
+from jaxpriv.data._joining import join_rows, refuse_other_order
 from jaxpriv.data._labels import (
     Labels,
     check_split,
@@ -28,7 +28,7 @@ from jaxpriv.data._labels import (
 )
 from jaxpriv.data._names import is_image_name
 from jaxpriv.data._pixels import Preparation
-from jaxpriv.data._tables import read_table
+from jaxpriv.data._tables import plain_title, read_table
 from jaxpriv.data._tfds import as_url, mirror, named_folder, prepared_folder, tfds_source
 from jaxpriv.data.features import FeatureFile, read_feature_file
 from jaxpriv.errors import JaxprivError
@@ -205,7 +205,8 @@ def read_labelled_features(
     """Joins them directly, or through the record that `encode` left beside templates."""
     table = read_table(labels, columns)
     table = celeba.complete(table, labels, table.likeliest_files())
-    file = read_feature_file(features, table.header.__contains__)
+    titles = set(map(plain_title, table.header))
+    file = read_feature_file(features, lambda title: plain_title(title) in titles)
     order = templates.read_order(features, file.values)
     are_shuffled = templates.are_marked_as_shuffled(features)
     if order is None and are_shuffled:
@@ -217,6 +218,8 @@ def read_labelled_features(
     if order is None:
         names, is_checked = file.names, False
         rows, by_name = join_rows(table, count, names, wanted)
+        if not by_name and file.titles:
+            refuse_other_order(table, file.values, file.titles)
     else:
         note("The templates' record says which image or row of features lies behind each.")
         names, is_checked = order.names, order.is_checked

@@ -14,6 +14,7 @@ from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet, LabelledSet, 
 from jaxpriv._models.apply import finite_templates, map_rows
 from jaxpriv._stats.leak import Cells, Estimate
 from jaxpriv._stats.limits import Limits
+from jaxpriv._stats.order import are_nominal
 from jaxpriv._stats.splits import combine, first_rows
 from jaxpriv._training import flow
 from jaxpriv._training.stages import Stage
@@ -52,6 +53,7 @@ def prepare_flow(
     labelled, training = dataset.labelled, dataset.labelled.rows(TRAIN)
     if len(faulty := np.flatnonzero(~(np.abs(dataset.features).max(axis=1) < _FARTHEST))):
         raise JaxprivError(f"Row {faulty[0]} is too far from the training rows.")
+    _refuse_class_numbers(dataset, seed)
     some = dataset.features[labelled.enough_rows(TRAIN, seed, _MOST_ROWS_OF_BASIS)]
     trends = _trends(labelled, np.hstack(reader.read(some)))
     believe = functools.partial(posterior, reader, len(labelled.targets), trends)
@@ -64,6 +66,20 @@ def prepare_flow(
 
     rest, context = np.split(map_rows(split, training, 1024), [len(basis.variances)], axis=1)
     return basis, flow.flow_stage(rest, context, basis.variances, schedule, seed)
+
+
+def _refuse_class_numbers(dataset: FeatureSet, seed: int) -> None:
+    """Hiding the ranges of class numbers would leave the classes within each range to be read."""
+    rows = dataset.labelled.enough_rows(TRAIN, seed)
+    rows = rows[first_rows(dataset.labelled.people(rows))]
+    for name, column in dataset.labelled.private.items():
+        if not column.is_continuous or column.numbers is None:
+            continue
+        if are_nominal(column.numbers[rows], dataset.features[rows], np.random.default_rng(seed)):
+            raise JaxprivError(
+                f"{name!r} was read as a quantity, but neighbouring numbers have unlike features, "
+                "so they seem to name classes. Write them as words, and merge the rare ones."
+            )
 
 
 def _trends(labelled: LabelledSet, logits: np.ndarray) -> np.ndarray:

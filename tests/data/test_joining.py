@@ -43,6 +43,7 @@ def spelt(form, numbers=MIXED):
         ({"name": spelt("{:04}.jpg")}, {"photo": spelt("{:04}", ROW)}),
         ({"id": MIXED}, {"id": spelt("{:03}", ROW)}),
         ({"id": MIXED}, {"image_id": ROW}),
+        ({"eid": MIXED + 100}, {"EID": ROW + 100}),
         ({"subject": MIXED + 100}, {"n": MIXED, "subject": ROW + 100}),
         ({"path": spelt("photos/{}.png")}, {"id": MIXED, "image": NAMES}),
         ({"id": ROW, "file": spelt("{}.png")}, {"id": ROW, "file": NAMES}),
@@ -78,6 +79,12 @@ def test_position_is_used_where_a_side_has_no_names_and_is_said(load, ours, thei
         ({"file": spelt("{}.png")}, {"": ROW}, "call both columns 'id'"),
         ({"id": MIXED}, {"a_id": ROW, "b_id": MIXED}, "'a_id'.*'b_id'.*disagree"),
         ({"file": spelt("x{}.png")}, {"file": NAMES}, "No name is in both"),
+        ({"subject": spelt("S{}")}, {"participant": spelt("sub-{}", ROW)}, "No name is in both"),
+        ({"filepath": spelt("{}.wav")}, {"n": ROW * 50, "filepath": spelt("{}.au")}, "No name is"),
+        ({"id": ROW}, {"rank": MIXED}, "call both columns 'id'"),
+        ({"id": MIXED + 101}, {"subject": ROW + 100}, "no row for 1 of 20 names"),
+        ({"patient": MIXED + 100}, {"subject": ROW + 100}, "'patient' .* in another order"),
+        ({"sample_id": MIXED / 1}, {"sample_id": ROW}, "'sample_id' .* in another order"),
         ({"id": MIXED + 1}, {"id": ROW}, "no row for 1 of 20 names, such as '21'"),
         ({"file": spelt("a/{}.png")}, {"file": spelt("b/{}.png", ROW)}, "no row for 20 of 20"),
     ],
@@ -133,15 +140,24 @@ def test_b1_the_column_that_matches_the_files_best_names_them(photos, form, colu
     assert f"column {list(columns)[-1]!r}" in photos(form, columns).notes[0]
 
 
-def test_b1_a_tie_that_disagrees_is_refused(photos):
-    with pytest.raises(JaxprivError, match=r"'id' and its column 'other'.*disagree"):
-        photos("a/{:06}.png", {"id": ROW, "other": MIXED})
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"id": ROW, "other": MIXED}, "'id' and its column 'other'.*disagree"),
+        ({"image": MIXED, "twin": spelt("{:06}.png", ROW)}, "'twin' and its column 'image'"),
+        ({"id": ROW, "file": spelt("img_{}.png")}, "lists files such as 'img_"),
+    ],
+)
+def test_b1_columns_that_disagree_are_refused(photos, columns, message):
+    with pytest.raises(JaxprivError, match=message):
+        photos("a/{:06}.png", columns)
 
 
-def test_the_first_column_wins_over_one_of_other_files(photos, write, picture):
+def test_the_column_of_images_wins_over_one_of_other_files(photos, write, picture):
     for number in ROW:
         write(f"a/mask{number}.png", picture(grey=0))
     photos("a/x{}.png", {"name": spelt("x{}"), "mask": spelt("mask{}.png")})
+    photos("a/x{}.png", {"mask": spelt("mask{}.png"), "image_path": spelt("x{}.png")})
 
 
 @pytest.mark.parametrize(

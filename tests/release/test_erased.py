@@ -76,6 +76,14 @@ def test_a_quantity_is_hidden_within_its_ranges_too():
     assert model.audit_.private["private"].worst_threshold.leak < 0.62
 
 
+def test_class_numbers_with_a_rare_one_are_not_hidden_as_a_quantity():
+    rng = np.random.default_rng(0)
+    site = np.append(rng.integers(23, size=3000), [23] * 20)
+    x = rng.normal(size=(len(site), 8)) + rng.normal(size=(24, 8))[site]
+    with pytest.raises(JaxprivError, match="seem to name classes"):
+        ErasedTemplates(n_components=8).fit(x, private=site)
+
+
 def test_rows_that_repeat_share_their_noise_and_do_not_pass():
     secret = np.random.default_rng(0).integers(2, size=2000)
     with pytest.raises(LimitNotMetError, match="is exceeded"):
