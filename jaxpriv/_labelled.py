@@ -42,7 +42,7 @@ class Column:
     def binned(cls, numbers: np.ndarray, bins: int | np.ndarray) -> "Column":
         """Into so many bins of about equal size, or at these edges. NaN gets the code -1."""
         if isinstance(bins, int):
-            bins = np.nanquantile(numbers, np.linspace(0, 1, bins + 1)[1:-1], method="higher")
+            bins = _quantiles(numbers, bins)
         edges = np.unique(bins)
         marks = [np.format_float_positional(edge + 0.0, trim="-") for edge in edges]
         between = [f"{low} to under {high}" for low, high in itertools.pairwise(marks)]
@@ -51,9 +51,11 @@ class Column:
 
     @classmethod
     def continuous(cls, name: str, numbers: np.ndarray) -> "Column":
-        column = cls.binned(numbers, _RANGES)
-        if not (column.codes == 0).any() and len(column.classes) > 2:  # The least value is an edge.
-            column = cls(column.codes - (column.codes > 0), column.classes[1:], numbers)
+        values, counts = np.unique(known := numbers[~np.isnan(numbers)], return_counts=True)
+        # A common value, such as an income of zero, gets a range of its own.
+        after_ties = values[1:][counts[:-1] * _RANGES > len(known)]
+        edges = np.append(_quantiles(numbers, _RANGES), after_ties)
+        column = cls.binned(numbers, edges[edges > values[0]] if len(values) > 1 else values)
         note(f"{name!r} is a quantity. Its leak is that of its {len(column.classes)} ranges.")
         return replace(column, is_continuous=True)
 
@@ -73,6 +75,10 @@ class Column:
     def values(self) -> np.ndarray:
         """Each row's label."""
         return np.array(self.classes, object)[self.codes]
+
+
+def _quantiles(numbers: np.ndarray, bins: int) -> np.ndarray:
+    return np.nanquantile(numbers, np.linspace(0, 1, bins + 1)[1:-1], method="higher")
 
 
 def values_of(columns: Mapping[str, Column], rows: np.ndarray) -> dict[str, np.ndarray]:

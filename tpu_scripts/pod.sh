@@ -30,7 +30,7 @@ END
 
 scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 settings=pod-settings.sh dry_run=false assumed_state=ready
-may_be_billed=false delete_on_failure=false
+may_be_billed=false delete_on_failure=false is_launched=true
 ATTEMPTS=10
 # As jaxpriv's: bad input, a fault that will pass, and one that will recur.
 BAD_INPUT=2 PASSING=3 RECURRING=4
@@ -55,7 +55,8 @@ pause() { $dry_run || sleep "$POLL_SECONDS"; }
 
 # The status for an error of the cloud's. Whatever is not known to last is taken to pass.
 kind_of() {
-  if grep -qiE 'rate.?limit|per (minute|second)' <<<"$1"; then
+  # gcloud advises a new login even when only the network kept it from refreshing its token.
+  if grep -qiE 'rate.?limit|per (minute|second)|ConnectionPool|TransportError' <<<"$1"; then
     echo "$PASSING"
   elif grep -qi quota <<<"$1"; then
     echo "$RECURRING"
@@ -304,7 +305,8 @@ bring_up() {
   )
   status=$?
   set -e
-  assumed_state=ready
+  assumed_state=ready is_launched=true
+  ((status == 0)) || is_launched=false
   case $status in
     0 | "$PASSING") ;;
     "$RECURRING") exit "$status" ;;
@@ -319,6 +321,8 @@ watch() {
     state=$(slice_state) || state=unknown
     if [[ $state == ready ]]; then state=$(job_state) || state=unknown; fi
     [[ $state == unknown ]] || failures=0
+    if [[ $state == running ]]; then is_launched=true; fi
+    if [[ $state == [0-9]* ]] && ! $is_launched; then state=idle; fi # That was an earlier job.
     case $state in
       0 | 1 | 2 | 4 | 70) outcome=$state && return ;;
       running) ;;

@@ -297,7 +297,7 @@ def refuse_other_order(table: Table, features: np.ndarray, titles: Sequence[str]
             continue
         if len(np.unique(theirs)) < _FEWEST_TELLING_VALUES or says_row_numbers(title):
             continue
-        for column in np.flatnonzero((lowest == theirs.min()) & (highest == theirs.max())):
+        for column in np.flatnonzero((lowest == theirs.min()) & (highest == theirs.max())).tolist():
             ours = features[:, column]
             is_alike = says_names(titles[column]) or (column == 0 and (ours % 1 == 0).all())
             if is_alike and (ours != theirs).any() and (np.sort(ours) == np.sort(theirs)).all():

@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,10 @@ _NAME = "name:"  # Before the title of a feature file's column of names.
 # NumPy pads a header to 128 bytes. Any reader takes a longer one, and it marks a secret order.
 _SHUFFLED_HEADER_BYTES = 448
 _HEADER_START = b"\x93NUMPY\x01\x00" + (_SHUFFLED_HEADER_BYTES - 10).to_bytes(2, "little")
+_FEWEST_MARKED_VALUES = 32
+
+# A code's, an eraser's and an obfuscator's.
+Form = Literal["words", "marked", "normalised"]
 
 
 class Order(NamedTuple):
@@ -99,22 +103,31 @@ def are_marked_as_shuffled(path: Path) -> bool:
         return file.read(len(_HEADER_START)) == _HEADER_START
 
 
-def look_like_templates(rows: np.ndarray) -> bool:
-    """Whether these are a code's words or an obfuscator's vectors, which may have lost the mark."""
+def mark_values(templates: np.ndarray) -> np.ndarray:
+    """Sets the last bit of every fraction, as nothing else tells these from any embedding."""
+    return (templates.view(np.uint32) | (templates % 1 != 0)).view(np.float32)
+
+
+def form_of(rows: np.ndarray) -> Form | None:
+    """Which kind of templates these look like, if any. A copy's header no longer tells."""
     rows = rows[:1000]
     squares = np.square(rows, dtype=float).mean(axis=1)
-    are_words = np.isin(rows, (-1, 0, 1)).all() and 0 < squares.min() == squares.max() < 1
-    return bool(are_words or (rows.shape[1] > 1 and np.allclose(squares, 1, atol=1e-3)))
+    if np.isin(rows, (-1, 0, 1)).all() and 0 < squares.min() == squares.max() < 1:
+        return "words"
+    fractions = np.unique(rows[rows % 1 != 0]).astype(np.float32)
+    if len(fractions) >= _FEWEST_MARKED_VALUES and (fractions.view(np.uint32) & 1).all():
+        return "marked"
+    return "normalised" if rows.shape[1] > 1 and np.allclose(squares, 1, atol=1e-3) else None
 
 
-def are_templates(path: Path, width: int) -> bool:
+def are_templates(path: Path, width: int, form: Form) -> bool:
     """Whether a file is what `encode` wrote, or has no record and looks like this run's."""
     rows = np.load(path, mmap_mode="r")
     if not isinstance(rows, np.ndarray) or (rows.dtype, rows.ndim) != (np.float32, 2):
         return False
     return (
         are_marked_as_shuffled(path)
-        or (rows.shape[1] == width and look_like_templates(rows))
+        or (rows.shape[1] == width and form_of(rows) == form)
         or bool(read_order(path, rows))
     )
 

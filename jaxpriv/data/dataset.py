@@ -227,7 +227,7 @@ def read_labelled_features(
         rows, by_name = join_rows(table, count, order.take(np.argsort(behind)).names, wanted)
         rows, by_name = rows[behind], by_name and is_checked
     in_step = True if by_name else None
-    if not (by_name or is_checked) and (are_shuffled or templates.look_like_templates(file.values)):
+    if not (by_name or is_checked) and (are_shuffled or templates.form_of(file.values)):
         in_step = False
     images = next((cells for cells in names.values() if is_image_name(cells[0])), None)
     return LabelledFeatures(

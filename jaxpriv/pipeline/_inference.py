@@ -81,7 +81,7 @@ def encode(
     output = Output(
         "earlier templates",
         (out, record),
-        lambda path: path == record or are_templates(path, model.template_size),
+        lambda path: path == record or are_templates(path, model.template_size, model._form),
     )
     are_features = len(paths) == 1 and paths[0].suffix.lower() in FEATURE_SUFFIXES
     if are_features != (model.preparation is None):

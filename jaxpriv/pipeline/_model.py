@@ -29,6 +29,7 @@ from jaxpriv._stats.limits import resolve_limits
 from jaxpriv.audit._results import Decision, decide
 from jaxpriv.config import Config, DefenceConfig
 from jaxpriv.data._pixels import Preparation
+from jaxpriv.data._templates import Form, mark_values
 from jaxpriv.errors import JaxprivError
 from jaxpriv.release import Mechanism, Obfuscation
 from jaxpriv.release.certificate import Certificate
@@ -146,6 +147,11 @@ class Model:
     def template_size(self) -> int:
         return self.mechanism.template_size
 
+    @property
+    def _form(self) -> Form:
+        traits = self.config.defence.traits
+        return "marked" if traits.erases else "words" if traits.has_bound else "normalised"
+
     def require_passed(self) -> None:
         self.decision.require(_REFUSAL)
 
@@ -185,7 +191,8 @@ class Model:
     def _protect(self, features: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Templates of the encoder's features, whether or not the run has passed."""
         scaled = standardise(self.weights["scaler"], features)
-        return finite_templates(self.mechanism.templates, scaled, draws)
+        templates = finite_templates(self.mechanism.templates, scaled, draws)
+        return mark_values(templates) if self._form == "marked" else templates
 
     def predict(self, templates: np.ndarray) -> dict[str, np.ndarray]:
         """Each target's label for every template."""

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from jaxpriv._labelled import Column
 from jaxpriv.audit import audit
 from jaxpriv.audit._utility import measure_utility, neighbour_recall
 
@@ -35,3 +36,9 @@ def test_the_gain_counts_only_what_the_cells_do_not_tell():
 def test_a_continuous_secret_is_measured_by_its_ranges():
     found = audit(X, {"height": X[:, 0]}).private["height"]
     assert found.chance == 1 / 6 and found.leak > 0.9 and found.worst_threshold.leak > 0.95
+
+
+@pytest.mark.parametrize("zeros", [0.8, 0.9])
+def test_a_quantity_that_is_mostly_zero_has_a_range_for_that(zeros):
+    gain = np.maximum(X[:, 0] - np.quantile(X[:, 0], zeros), 0)
+    np.testing.assert_array_equal(Column.continuous("gain", gain).codes == 0, gain == 0)

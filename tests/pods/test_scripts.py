@@ -97,6 +97,15 @@ def test_d4_a_quota_refusal_is_shown_and_not_requested_again(cloud, route):
     assert not cloud.resources
 
 
+def test_an_earlier_jobs_status_is_not_taken_for_this_runs(cloud):
+    cloud.set("ATTEMPTS=1")
+    for command in ("stage", "create", "install", "launch", "watch"):
+        cloud.pod(command)
+    cloud.arrange("faults", "fail host.sh install", "fail ls gs://bucket/a/code.tar.gz")
+    assert "Relaunching (idle)" in cloud.pod("run")
+    assert len(cloud.calls("jaxpriv")) == 4
+
+
 def test_a_lack_of_capacity_is_requested_again(cloud):
     cloud.arrange("states", "FAILED There is no more capacity in the zone.")
     assert "no more capacity" in cloud.pod("run")

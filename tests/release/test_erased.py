@@ -131,3 +131,13 @@ def test_the_commands(tmp_path, roles):
     np.testing.assert_array_equal(
         load_model(tmp_path / "run").templates(x), np.load(tmp_path / "t.npy")
     )
+
+    # A13: a shuffled copy without its record seems to leak nothing.
+    np.save(tmp_path / "sent.npy", np.load(tmp_path / "t.npy")[::-1].astype(float))
+    audit = "audit sent.npy --labels y.csv --private s --max-leak 0.6 --out sent"
+    assert jaxpriv(tmp_path, audit) == 1
+    assert json.loads((tmp_path / "sent/audit.json").read_text())["in_step"] is False
+
+    # B10: only the paper's defences make rows like a layer norm's.
+    np.save(tmp_path / "mine.npy", np.sign(np.load(tmp_path / "t.npy")))
+    assert jaxpriv(tmp_path, "encode run x.npy --out mine.npy") == 2
