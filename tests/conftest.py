@@ -3,6 +3,8 @@
 import os
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1")
+# OpenMP's threads spin while they wait for a core that another worker has.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import jax
 import pytest
