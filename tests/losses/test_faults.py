@@ -60,7 +60,7 @@ ERRORS = {
     "private must have shape": lambda: private_supcon(Z, L, P[:, None]),
     "labels must be integers": lambda: supcon(Z, L / 2),
     r"\(3, 3\) and \(2, 3\)": lambda: nt_xent(Z[:3], Z[3:5]),
-    r"embeddings must be \(n, d\)": lambda: supcon(Z[:, None], L),
+    r"embeddings must be \(n, d\)": lambda: supcon(Z[:, None, None], L),
     "at least one row": lambda: supcon(Z[:0], L[:0]),
     "real numbers": lambda: dcor(X * 1j, Y),
     "same number of rows": lambda: dcor(X, Y[:5]),
