@@ -19,7 +19,7 @@ from jaxpriv.losses import _checks as checks
 from jaxpriv.losses import _sharded as sharded
 from jaxpriv.losses._kernels import ring
 from jaxpriv.losses._kernels.backends import Backend, Placement
-from jaxpriv.losses._kernels.contrastive import LOG_2, LOWEST_UNSHIFTED_TEMPERATURE, directions
+from jaxpriv.losses._kernels.contrastive import LOWEST_UNSHIFTED_TEMPERATURE, directions
 from jaxpriv.losses._kernels.gradients import sum_of_shares
 from jaxpriv.losses._kernels.tile import Tree, label_words
 from jaxpriv.losses._kernels.towers import Blocks, Inputs, Towers, per_row, weighted_total
@@ -50,7 +50,7 @@ def info_nce(
         key_where: The same for the further keys alone.
         reduction: `"none"` gives a value for each of this device's pairs, 0.0 for a masked one.
         axis_name: Mapped axis that splits the batch, if any. All devices' keys are negatives.
-        backend: `"auto"` or `"xla"`.
+        backend: Kernel for the pairs. It changes cost, not meaning.
 
     Examples:
         >>> round(float(info_nce(jnp.eye(2), jnp.eye(2), temperature=1.0)), 4)  # log(1 + 1/e)
@@ -126,27 +126,25 @@ def _pairs(a: Any, b: Any, labels: ArrayLike | None, where: ArrayLike | None) ->
 def _call(
     kind: Any, batch: Tree, temperature: Any, bias: Any, reduction: str, placement: Placement
 ) -> Array:
-    if placement.backend not in ("auto", "xla"):
-        raise ValueError("The two-tower losses have no fused kernel. Use backend='auto'.")
     temperature = checks.positive_scalar("temperature", temperature)
     is_warm = isinstance(temperature, float) and temperature >= LOWEST_UNSHIFTED_TEMPERATURE
-    towers = Towers(kind, shifted=not is_warm)
-    return _loss(batch, (temperature, bias), towers, checks.reduction(reduction), placement)
+    towers = Towers(kind, not is_warm, placement)
+    return _loss(batch, (temperature, bias), towers, checks.reduction(reduction))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _loss(batch: Tree, scalars: Tree, towers: Towers, by_row: bool, placement: Placement) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _loss(batch: Tree, scalars: Tree, towers: Towers, by_row: bool) -> Array:
     dtypes, pairs = {batch["a"].dtype, batch["b"].dtype}, len(batch["a"])
     dtype = jnp.float64 if np.dtype(np.float64) in dtypes else jnp.float32
     bfloat16 = dtypes == {np.dtype(jnp.bfloat16)}
 
     def local(batch: Tree, scalars: Tree, placement: Placement) -> Array:
-        mapped = dataclasses.replace(towers, axis_name=placement.axis_name)
+        mapped = dataclasses.replace(towers, placement=placement)
 
         def share(arguments: Tree) -> Array:
             batch, (temperature, bias) = arguments
             inputs, blocks = _prepare(batch, temperature, bias, placement.axis_name, bfloat16)
-            live = jnp.ones_like(inputs.positives) if batch["where"] is None else batch["where"]
+            live = jnp.ones_like(inputs.bias) if batch["where"] is None else batch["where"]
             validity = jnp.where(temperature > 0, 1, jnp.nan)
             if by_row:
                 return jnp.where(live, per_row(mapped, inputs, blocks), 0) * validity
@@ -158,15 +156,12 @@ def _loss(batch: Tree, scalars: Tree, towers: Towers, by_row: bool, placement: P
 
     def whole(axes: sharded.Axes, batch: Tree, scalars: Tree) -> Array:
         a, b = batch["a"].astype(dtype), batch["b"].astype(dtype)
-        rows = batch | {"a": a, "b": b[:pairs], "further": None, "further_where": None}
-        if len(b) > pairs:
-            mask = batch["further_where"]
-            rows["further_where"] = (
-                jnp.ones(len(b) - pairs, bool) if axes and mask is None else mask
-            )
-            rows["further"] = b[pairs:]
+        rows = batch | {"a": a, "b": b, "further": None}
+        if axes and len(b) > pairs:  # Each device needs its share of both kinds of keys.
+            mask = _or_ones(batch["further_where"], len(b) - pairs)
+            rows |= {"b": b[:pairs], "further": b[pairs:], "further_where": mask}
         scalars = jax.tree.map(lambda scalar: jnp.asarray(scalar, dtype), scalars)
-        return sharded.on_devices(local, rows, scalars, placement, axes, per_row=by_row)
+        return sharded.on_devices(local, rows, scalars, towers.placement, axes, per_row=by_row)
 
     return sharded.with_mesh_axes(whole, batch, scalars)
 
@@ -175,32 +170,23 @@ def _prepare(
     batch: Tree, temperature: Array, bias: Array, axis_name: ring.AxisName, bfloat16: bool
 ) -> tuple[Inputs, Blocks]:
     pairs, labels, where = len(batch["a"]), batch["labels"], batch["where"]
-    if labels is None:
-        first = 0 if axis_name is None else lax.axis_index(axis_name) * pairs
-        labels = first + jnp.arange(pairs, dtype=jnp.int32)
-    vectors = {"label": label_words(labels)}
+    b = batch["b"] if batch["further"] is None else jnp.concatenate([batch["b"], batch["further"]])
+    further, first = len(b) - pairs, 0 if axis_name is None else lax.axis_index(axis_name) * pairs
+    # Without the barrier XLA would count along a whole panel, and keep that in memory.
+    position = lax.optimization_barrier(first + jnp.arange(pairs, dtype=jnp.int32))
+    words = [position] if labels is None else label_words(labels)
+    if further and labels is not None:
+        words.append(jnp.zeros_like(position))  # It tells the further keys from every label.
+    vectors = {"position": position, "label": words}
+    key_vectors = jax.tree.map(lambda v: jnp.pad(v, (0, further), constant_values=-1), vectors)
+    key_where = where
+    if further and (where is not None or batch["further_where"] is not None):
+        masks = _or_ones(where, pairs), _or_ones(batch["further_where"], further)
+        key_where = jnp.concatenate(masks)
     queries, query_rows = directions(batch["a"], temperature, vectors, where, bfloat16)
-    own = directions(batch["b"], temperature, vectors, where, bfloat16)
-    keys, key_rows = ring.gather(own, axis_name)
-    if (further := batch["further"]) is not None:
-        blank = jax.tree.map(lambda v: jnp.zeros_like(v, shape=len(further)), vectors)
-        more = directions(further, temperature, blank, batch["further_where"], bfloat16)
-        keys, key_rows = _append((keys, key_rows), ring.gather(more, axis_name))
-    positives = LOG_2 * jnp.sum(queries * own[0], axis=1)
-    return Inputs(queries, keys, positives, bias), (query_rows, key_rows)
+    keys, key_rows = directions(b, temperature, key_vectors, key_where, bfloat16)
+    return Inputs(queries, keys, jnp.broadcast_to(bias, pairs)), (query_rows, key_rows)
 
 
-def _append(pairs: Tree, further: Tree) -> Tree:
-    is_masked = pairs[1].live is not None or further[1].live is not None
-
-    def marked(part: Tree, is_further: bool) -> Tree:
-        scaled, rows = part
-        ones = jnp.ones_like(rows.vectors["label"][0])
-        vectors = rows.vectors | {"further": ones == is_further}
-        return scaled, rows._replace(
-            vectors=vectors, live=ones if is_masked and rows.live is None else rows.live
-        )
-
-    return jax.tree.map(
-        lambda *parts: jnp.concatenate(parts), marked(pairs, False), marked(further, True)
-    )
+def _or_ones(mask: Array | None, rows: int) -> Array:
+    return jnp.ones(rows, bool) if mask is None else mask

@@ -9,13 +9,18 @@ import numpy as np
 import pytest
 
 from jaxpriv import losses
-from tests.losses.cases import LOSSES, assert_close, assert_meets_definition, expected, inputs
+from tests.losses.cases import (
+    INTERPRETERS,
+    LOSSES,
+    PLATFORMS,
+    assert_close,
+    assert_meets_definition,
+    expected,
+    inputs,
+    needs_recent_jax,
+)
 
 pytestmark = pytest.mark.slow
-needs_recent_jax = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="older interpreters take no wgmma operand from registers"
-)
-INTERPRETERS = ["interpret_tpu", pytest.param("interpret_gpu", marks=needs_recent_jax)]
 
 
 @pytest.mark.parametrize("backend", INTERPRETERS)
@@ -58,10 +63,7 @@ def test_kernel_under_pmap(backend, name, width):
     assert_close(got, expected(name, floats, labels))
 
 
-@pytest.mark.parametrize(
-    ("platform", "marker"),
-    [("tpu", "tpu_custom_call"), pytest.param("cuda", "mosaic_gpu", marks=needs_recent_jax)],
-)
+@pytest.mark.parametrize(("platform", "marker"), PLATFORMS)
 @pytest.mark.parametrize("name", ["supcon", "private_unicon", *LOSSES[-2:]])
 def test_kernel_lowers_for_its_platform_on_a_mesh(platform, marker, name):
     mesh, rows = jax.sharding.AbstractMesh((16,), ("batch",)), jax.P("batch")

@@ -9,8 +9,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from jaxpriv import losses
-from jaxpriv.losses._kernels import towers
-from tests.losses.cases import assert_close, expected, value_and_grads
+from jaxpriv.losses._kernels import panels, xla
+from tests.losses.cases import INTERPRETERS, PLATFORMS, assert_close, expected, value_and_grads
 from tests.losses.definitions import in_float64
 
 NAMES = ["info_nce", "clip", "siglip"]
@@ -19,8 +19,8 @@ NAMES = ["info_nce", "clip", "siglip"]
 @pytest.fixture(autouse=True, scope="module")
 def low_panels():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(towers.PANEL_ROWS, "cpu", 8)
-        patch.setattr(towers, "KEPT_PAIRS", 700)  # 21 rows are kept, and 40 are not.
+        patch.setitem(panels.PANEL_ROWS, "cpu", 8)
+        patch.setattr(xla, "KEPT_PAIRS", 700)  # 21 rows are kept, and 40 are not.
         jax.clear_caches()
         yield
     jax.clear_caches()
@@ -152,7 +152,41 @@ def test_a_pod_of_256_chips_holds_no_batch_by_batch_array(name):
     loss = functools.partial(getattr(losses, name), axis_name="batch")
     mapped = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=jax.P())
     exported = jax.export.export(jax.jit(jax.grad(mapped, (0, 1))), platforms=["tpu"])(tower, tower)
-    assert "x32768xf32" in exported.mlir_module() and "32768x32768" not in exported.mlir_module()
+    assert (
+        "collective_permute" in exported.mlir_module()
+        and "all_gather" not in exported.mlir_module()
+    )
+    assert "128x128xf32" in exported.mlir_module() and "x32768x" not in exported.mlir_module()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", INTERPRETERS)
+@pytest.mark.parametrize(
+    ("name", "n", "dtype", "temperature"),
+    [
+        ("info_nce", 37, "bfloat16", 0.1),
+        ("info_nce", 37, "float32", 0.01),
+        ("clip", 150, "float32", 0.01),
+        ("siglip", 37, "float32", 0.1),
+    ],
+)
+def test_the_fused_kernels(backend, name, n, dtype, temperature):
+    arrays = pair(name, n, dtype, further=130)
+    got = value_and_grads(name, arrays, temperature=temperature, backend=backend)
+    assert_close(got, wanted(name, *arrays, temperature=temperature), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("platform", "marker"), PLATFORMS)
+@pytest.mark.parametrize("name", NAMES)
+def test_the_fused_kernels_lower_in_a_ring(platform, marker, name):
+    mesh, rows = jax.sharding.AbstractMesh((16,), ("batch",)), jax.P("batch")
+    tower = jax.ShapeDtypeStruct((3200, 128), jnp.bfloat16, sharding=NamedSharding(mesh, rows))
+    options = {"axis_name": "batch", "backend": "pallas", "temperature": 0.01}
+    loss = functools.partial(getattr(losses, name), **options)
+    mapped = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=jax.P())
+    export = jax.export.export(jax.jit(jax.grad(mapped, (0, 1))), platforms=[platform])
+    assert marker in export(tower, tower).mlir_module()
 
 
 def test_keys_under_stop_gradient_cost_no_product():

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxpriv.losses._kernels import ring, xla
+from jaxpriv.losses._kernels import panels, ring, xla
 from jaxpriv.losses._kernels.tile import Rows, Terms, Tile, Tree
 
 # The last two run a fused kernel in Pallas's interpreter, on any machine and very slowly.
@@ -45,12 +45,15 @@ def reduce_pairs(
     fused = _fused_kernel(placement.backend, tile, rows)
     names: frozenset[str] = frozenset()
     if keep and fused is None:
-        names = xla.worth_keeping(rows, ring.device_count(placement.axis_name))
+        names = xla.worth_keeping(rows, rows.size * ring.device_count(placement.axis_name))
 
     def meet(visitors: Rows | None, known: Tree) -> tuple[Terms, Tree]:
-        if fused is None:
-            return xla.reduce_pairs(tile, rows, visitors, names, known)
-        return fused(tile, rows, visitors), None
+        if fused is not None:
+            return fused(tile, rows, visitors), None
+        if visitors is None:
+            return xla.reduce_pairs(tile, rows, names, known)
+        totals, _, known = panels.reduce_across(tile, rows, visitors, names, known)
+        return totals, known
 
     def visit(totals: Terms, visitors: Rows, known: Tree) -> tuple[Terms, Tree]:
         terms, known = meet(visitors, known)
@@ -60,6 +63,35 @@ def reduce_pairs(
     totals, kept_own = meet(None, kept_own)
     totals, kept_visits = ring.host_visitors(visit, totals, rows, kept_visits, placement.axis_name)
     return totals, (kept_own, kept_visits)
+
+
+def has_whole_rows(placement: Placement) -> bool:
+    """Whether `reduce_across` would meet all the columns in each of XLA's panels."""
+    return placement.backend in ("auto", "xla") and ring.device_count(placement.axis_name) == 1
+
+
+def reduce_across(
+    placement: Placement, tile: Tile, rows: Rows, columns: Rows, kept: Tree
+) -> tuple[Terms, Terms, Tree]:
+    """Totals a symmetric `tile` between two batches, for this device's rows and for its columns.
+
+    The columns' weighted totals are transposed. The last result saves work when a later pass gets
+    it as `kept`. No fused kernel has been timed on this, so `"auto"` takes none.
+    """
+    rows, columns = ring.varying_like((rows, columns), (rows, columns))
+    if has_whole_rows(placement):
+        keep = xla.worth_keeping(rows, columns.size) if kept is None else frozenset()
+        return panels.reduce_across(tile, rows, columns, keep, kept)
+    fused = None if placement.backend == "auto" else _fused_kernel(placement.backend, tile, rows)
+
+    def meet(visitors: Rows) -> tuple[Terms, Terms]:
+        if fused is None:
+            return panels.reduce_across(tile, rows, visitors, frozenset(), None)[:2]
+        return fused(tile, rows, visitors), xla.turned(fused(tile, visitors, rows))
+
+    if ring.device_count(placement.axis_name) == 1:
+        return *meet(columns), None
+    return *ring.exchange(meet, tile.merge, columns, placement.axis_name), None
 
 
 def _fused_kernel(backend: Backend, tile: Tile, rows: Rows) -> Callable[..., Terms] | None:
@@ -105,7 +137,9 @@ def _measured_faster(tile: Tile, rows: Rows, card: str) -> bool:
 
 
 def _with_xla(tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
-    return xla.reduce_pairs(tile, rows, visitors, frozenset(), None)[0]
+    if visitors is None:
+        return xla.reduce_pairs(tile, rows, frozenset(), None)[0]
+    return panels.reduce_across(tile, rows, visitors, frozenset(), None)[0]
 
 
 _INTERPRETER = threading.Lock()

@@ -80,15 +80,39 @@ def directions(
     """Rows whose inner products are `s / log 2`: to differentiate, and as tiles multiply them."""
     if where is not None:
         embeddings = jnp.where(where[:, None], embeddings, 0)
-    embeddings /= power_of_two_near(jnp.abs(embeddings).max(axis=1, keepdims=True))
-    squares = jnp.sum(embeddings**2, axis=1)
-    scale = lax.rsqrt(jnp.where(squares == 0, 1, squares) * (temperature * LOG_2))
-    # A zero row has no direction to turn, so it gets no gradient.
-    matrix = scaled = embeddings * jnp.where(squares == 0, 0, scale)[:, None]
+    scaled, (embeddings, scale) = _normalised(embeddings, temperature)
+    matrix = scaled
     if bfloat16:
         # Rounding the normalised rows would cost three digits, so the tile is scaled instead.
         matrix, vectors = embeddings.astype(jnp.bfloat16), vectors | {"scale": scale}
     return scaled, lax.stop_gradient(Rows({"z": matrix}, vectors, live_flags(where)))
+
+
+@jax.custom_vjp
+def _normalised(embeddings: Array, temperature: Array) -> Tree:
+    """The scaled rows, and without gradient their two factors, of which the first is exact."""
+    return _normalised_forward(embeddings, temperature)[0]
+
+
+def _normalised_forward(embeddings: Array, temperature: Array) -> Tree:
+    unit = power_of_two_near(jnp.abs(embeddings).max(axis=1))
+    rows = embeddings / unit[:, None]
+    squares = jnp.sum(rows**2, axis=1)
+    scale = lax.rsqrt(jnp.where(squares == 0, 1, squares) * (temperature * LOG_2))
+    scaled = rows * scale[:, None]
+    # A zero row has no direction to turn, so it gets no gradient.
+    return (scaled, (rows, scale)), (scaled, jnp.where(squares == 0, 0, scale), unit, temperature)
+
+
+def _normalised_backward(residuals: Tree, cotangents: Tree) -> tuple[Array, Array]:
+    """Needs only the scaled rows, where JAX's own rule would keep two more copies of them."""
+    (scaled, scale, unit, temperature), (gradient, _) = residuals, cotangents
+    radial = jnp.sum(gradient * scaled, axis=1, keepdims=True)
+    turning = gradient - scaled * (radial * (temperature * LOG_2))
+    return turning * scale[:, None] / unit[:, None], jnp.sum(radial) / (-2 * temperature)
+
+
+_normalised.defvjp(_normalised_forward, _normalised_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -102,10 +126,10 @@ def _pool_forward(
 ) -> tuple[Pooled, Tree]:
     shift: Tree = {"negative": 0.0, "positive": 0.0}
     if contrast.shifted:
-        tile = Tile(functools.partial(_largest_exponents, contrast), maximum=True)
+        tile = Tile(functools.partial(_largest_exponents, contrast), total="max")
         largest = reduce_pairs(tile, rows, placement)[0].scalars
         shift = {name: jnp.where(jnp.isfinite(top), top, 0) for name, top in largest.items()}
-        rows = rows._replace(vectors={**rows.vectors, "shift": shift})
+        rows = rows.with_vectors(shift=shift)
 
     tile = Tile(functools.partial(_sums, contrast), symmetric=not contrast.shifted)
     totals, kept = reduce_pairs(tile, rows, placement, keep=True)
@@ -128,7 +152,7 @@ def _pool_backward(
     scaled, rows, divisors, kept = residuals
     _, cotangent = differentiable_once((scaled, cotangent))
     cotangents = jax.tree.map(lambda c, d: jnp.where(d == 0, 0, LOG_2 * c / d), cotangent, divisors)
-    rows = rows._replace(vectors={**rows.vectors, "cotangent": cotangents._asdict()})
+    rows = rows.with_vectors(cotangent=cotangents._asdict())
     tile = Tile(functools.partial(_weights, contrast))
     gradient = reduce_pairs(tile, rows, placement, kept=kept)[0].weighted["z"]
     return gradient / rows.vectors["scale"][:, None] if contrast.bfloat16 else gradient, None

@@ -181,7 +181,7 @@ def _row_sums_backward(
 ) -> tuple[dict[str, _Moving], None, None]:
     wanted, rows, kept = residuals
     wanted, cotangent = differentiable_once((wanted, cotangent))
-    rows = rows._replace(vectors={**rows.vectors, "cotangent": cotangent})
+    rows = rows.with_vectors(cotangent=cotangent)
     moves = [d for d in dependence.inputs if wanted[d.name].centred is not None]
     tile = Tile(
         functools.partial(_slopes, dependence, jax.tree.map(lambda _: True, wanted)),

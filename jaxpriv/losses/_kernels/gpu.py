@@ -59,15 +59,17 @@ def obstacle(rows: Rows) -> str | None:
 
 def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool = False) -> Terms:
     """Totals `tile` for each of `rows`, over `visitors` or else over the other rows."""
-    outputs = tile.outputs(rows)
+    outputs = tile.outputs(rows, visitors)
     plan = _plan(rows, outputs)
     assert plan is not None
-    size = round_up(rows.size, max(HEIGHT, plan.columns))
-    own = pad_rows(rows, size)
-    mine = _operands(own)
-    operands = (mine, mine if visitors is None else _operands(pad_rows(visitors, size)))
+    own, other = (
+        pad_rows(block, round_up(block.size, max(HEIGHT, plan.columns)))
+        for block in (rows, visitors or rows)
+    )
+    size, mine = own.size, _operands(own)
+    operands = (mine, mine if visitors is None else _operands(other))
     blocks = pl.cdiv(size, HEIGHT * plan.warpgroups)
-    splits = _splits(blocks, size // plan.columns)
+    splits = _splits(blocks, other.size // plan.columns)
     out_type = Terms(
         {name: jax.ShapeDtypeStruct((splits, size), jnp.float32) for name in outputs.scalars},
         {
@@ -75,12 +77,12 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
             for name in outputs.weighted
         },
     )
-    kernel = _Kernel(tile, plan, own, out_type, splits, visitors is None)
+    kernel = _Kernel(tile, plan, own, other, out_type, splits, visitors is None)
 
     def pairs(*refs: Any) -> None:
         (anchors, others), out = rebuild((operands, out_type), refs)
         body = functools.partial(kernel.run, anchors, others, out)
-        pl.run_scoped(body, kernel.scratch(*mine), collective_axes="warpgroup")
+        pl.run_scoped(body, kernel.scratch(*operands), collective_axes="warpgroup")
 
     results = plgpu.kernel(
         pairs,
@@ -178,30 +180,31 @@ class _Scratch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    """One block's program. Of `rows` it uses only the structure and the shapes."""
+    """One block's program. Of `rows` and `columns` it uses only the structure and the shapes."""
 
     tile: Tile
     plan: Plan
     rows: Rows
+    columns: Rows
     out_type: Terms
     splits: int
     within: bool
 
-    def scratch(self, matrices: Tree, words: Array) -> _Scratch:
+    def scratch(self, own: Tree, others: Tree) -> _Scratch:
         plan = self.plan
         swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
-        def buffers(count: int, height: int) -> tuple[Tree, Any]:
+        def buffers(matrices: Tree, words: Array, count: int, height: int) -> tuple[Tree, Any]:
             def buffer(piece: Array) -> Any:
                 return plgpu.SMEM((count, height, piece.shape[1]), piece.dtype, transforms=swizzled)
 
             vectors = plgpu.SMEM((count, len(words), height), jnp.int32)
             return jax.tree.map(buffer, matrices), vectors
 
-        copies = len(jax.tree.leaves(matrices)) + 1
+        copies = len(jax.tree.leaves(own))
         return _Scratch(
-            held=buffers(plan.warpgroups, HEIGHT),
-            streamed=buffers(plan.stages, plan.columns),
+            held=buffers(own[0], own[1], plan.warpgroups, HEIGHT),
+            streamed=buffers(others[0], others[1], plan.stages, plan.columns),
             held_ready=plgpu.Barrier(num_arrivals=copies, num_barriers=plan.warpgroups),
             filled=plgpu.Barrier(num_arrivals=copies, num_barriers=plan.stages),
             emptied=plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.stages),
@@ -210,7 +213,7 @@ class _Kernel:
 
     def run(self, own: Tree, others: Tree, out: Terms, scratch: _Scratch) -> None:
         plan, warpgroup = self.plan, lax.axis_index("warpgroup")
-        steps, split = self.rows.size // plan.columns, lax.axis_index("split")
+        steps, split = self.columns.size // plan.columns, lax.axis_index("split")
         first = lax.div(split * steps, self.splits)
         count = lax.div((split + 1) * steps, self.splits) - first
 
@@ -299,7 +302,7 @@ class _Kernel:
     def load(self, buffers: Tree, slot: Array, axis: int) -> Rows:
         """A block with its matrices in shared memory, and its vectors spread over a tile."""
         matrices, words = buffers
-        model = self.rows._replace(matrices={})
+        model = (self.rows, self.columns)[axis]._replace(matrices={})
         layout = plgpu.Layout.WGMMA.reduce(1 - axis)
         spread = []
         for k, vector in enumerate(jax.tree.leaves(model)):

@@ -22,18 +22,6 @@ def sum_over(values: Array, axis_name: AxisName) -> Array:
     return values if axis_name is None else lax.psum(values, axis_name)
 
 
-def gather(rows: Tree, axis_name: AxisName) -> Tree:
-    """All devices' rows, one device after another."""
-    return rows if axis_name is None else lax.all_gather(rows, axis_name, tiled=True)
-
-
-def own_part(rows: Array, axis_name: AxisName) -> Array:
-    """The inverse of `gather`."""
-    if axis_name is None:
-        return rows
-    return rows.reshape(device_count(axis_name), -1)[lax.axis_index(axis_name)]
-
-
 def host_visitors(
     visit: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]],
     totals: Tree,
@@ -48,17 +36,40 @@ def host_visitors(
     count = device_count(axis_name)
     if count == 1:
         return totals, None
-    to_next = [(device, (device + 1) % count) for device in range(count)]
 
     def step(carry: Tree, inputs: Tree) -> tuple[Tree, Tree]:
         totals, visitor = carry
-        following = lax.ppermute(visitor, axis_name, to_next)
+        following = _passed_on(visitor, axis_name)
         totals, output = visit(totals, visitor, inputs)
         return (totals, following), output
 
-    first = lax.ppermute(block, axis_name, to_next)
+    first = _passed_on(block, axis_name)
     (totals, _), outputs = lax.scan(step, (totals, first), per_visit, length=count - 1)
     return totals, outputs
+
+
+def exchange(
+    meet: Callable[[Tree], tuple[Tree, Tree]],
+    merge: Callable[[Tree, Tree], Tree],
+    block: Tree,
+    axis_name: AxisName,
+) -> tuple[Tree, Tree]:
+    """Merges `meet(visitor) -> (the host's totals, the visitor's)` over all devices' blocks.
+
+    A block's totals follow it round the ring, and end on its own device.
+    """
+
+    def visit(totals: Tree, visitor: Tree, _: None) -> tuple[Tree, None]:
+        return merge((totals[0], _passed_on(totals[1], axis_name)), meet(visitor)), None
+
+    (own, theirs), _ = host_visitors(visit, meet(block), block, None, axis_name)
+    return own, _passed_on(theirs, axis_name)
+
+
+def _passed_on(arrays: Tree, axis_name: AxisName) -> Tree:
+    count = device_count(axis_name)
+    to_next = [(device, (device + 1) % count) for device in range(count)]
+    return lax.ppermute(arrays, axis_name, to_next)
 
 
 def varying_axes(tree: Tree) -> frozenset[Hashable]:

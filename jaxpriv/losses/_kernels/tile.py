@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ Tree = Any
 
 # Past this the matrix products are nearly all of the cost, and fusing has nothing left to save.
 WIDEST_FUSED_ROW = 256
+NO_EXPONENT = -1e30  # Adds nothing to a sum of exponentials, and unlike -inf makes no NaN.
 
 
 class Rows(NamedTuple):
@@ -31,12 +32,15 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return len(jax.tree.leaves(self)[0])
 
+    def with_vectors(self, **vectors: Tree) -> "Rows":
+        return self._replace(vectors=self.vectors | vectors)
+
 
 class Terms(NamedTuple):
     """What pairs contribute, either for one tile or totalled for each row.
 
     Attributes:
-        scalars: Per tile, one number per pair. Totalled, their sum or maximum over each row.
+        scalars: Per tile, one number per pair. Totalled, reduced over each row.
         weighted: Per tile, symmetric weights for the matrix of the same name. Totalled,
             `weights @ matrix`.
     """
@@ -54,13 +58,13 @@ class Tile:
             `paired` is false for pairs that do not exist, and None if all do. Their inner
             products are finite, and their vectors may hold anything.
         symmetric: Whether the scalars stay the same when anchor and other trade places.
-        maximum: Whether scalars are totalled by maximum, and not by sum.
+        total: How scalars are totalled. `"logsumexp"` is in base 2.
         pooled: Symmetric sums for which it is all the same which row of a pair is credited.
     """
 
     terms: Callable[[dict[str, Array], Tree, Tree, Array | None], Terms]
     symmetric: bool = True
-    maximum: bool = False
+    total: Literal["sum", "max", "logsumexp"] = "sum"
     pooled: frozenset[str] = frozenset()
 
     def between(
@@ -70,31 +74,40 @@ class Tile:
 
         `distinct` is false where a row meets itself, and None if none does.
         """
-        live = (
-            None
-            if anchors.live is None or others.live is None
-            else (anchors.live & others.live) != 0
-        )
+        flags = both(anchors.live, others.live)
+        live = None if flags is None else flags != 0
         return self.terms(products, anchors.vectors, others.vectors, both(distinct, live))
 
     def reduce(self, scalars: Array, axis: int, keepdims: bool = False) -> Array:
-        return (jnp.max if self.maximum else jnp.sum)(scalars, axis, keepdims=keepdims)
+        if self.total != "logsumexp":
+            return (jnp.max if self.total == "max" else jnp.sum)(scalars, axis, keepdims=keepdims)
+        largest = jnp.max(scalars, axis, keepdims=keepdims)
+        spread = lax.broadcast_in_dim(largest, scalars.shape, [0, 1] if keepdims else [1 - axis])
+        return largest + jnp.log2(jnp.sum(jnp.exp2(scalars - spread), axis, keepdims=keepdims))
 
     def merge(self, left: Tree, right: Tree) -> Tree:
-        return jax.tree.map(jnp.maximum if self.maximum else jnp.add, left, right)
+        merge = {"sum": jnp.add, "max": jnp.maximum, "logsumexp": _log_add_exp2}[self.total]
+        return jax.tree.map(merge, left, right)  # type: ignore[arg-type]
 
     @property
     def identity(self) -> float:
-        return -jnp.inf if self.maximum else 0.0
+        return {"sum": 0.0, "max": -jnp.inf, "logsumexp": NO_EXPONENT}[self.total]
 
-    def outputs(self, rows: Rows) -> Terms:
+    def outputs(self, rows: Rows, others: Rows | None = None) -> Terms:
         """The names and dtypes of the terms, for a back end that allocates before it computes."""
         products = {
             name: jax.ShapeDtypeStruct((), sum_dtype(matrix.dtype))
             for name, matrix in rows.matrices.items()
         }
-        vectors = jax.tree.map(lambda v: jax.ShapeDtypeStruct((), v.dtype), rows.vectors)
-        return jax.eval_shape(self.terms, products, vectors, vectors, None)
+        vectors = rows.vectors, (others or rows).vectors
+        vectors = jax.tree.map(lambda v: jax.ShapeDtypeStruct((), v.dtype), vectors)
+        return jax.eval_shape(self.terms, products, *vectors, None)
+
+
+def _log_add_exp2(left: Array, right: Array) -> Array:
+    """`jnp.logaddexp2` in operations that the fused kernels have."""
+    largest = jnp.maximum(left, right)
+    return largest + jnp.log2(jnp.exp2(left - largest) + jnp.exp2(right - largest))
 
 
 def unfusable(rows: Rows) -> str | None:

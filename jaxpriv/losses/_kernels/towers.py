@@ -1,7 +1,7 @@
-"""The pairs between two towers, a panel of whole rows at a time.
+"""The pairwise sums of the two-tower losses, and their gradients.
 
-This matrix has no symmetry to use. But a panel holds each of its rows' sums, so one pass gives the
-loss and both gradients, with no more products than the dense formula takes.
+This matrix has no symmetry to use. But a panel of whole rows holds each of its rows' sums, so on
+one device a single pass gives the loss and both gradients, in as few products as the dense formula.
 """
 
 import dataclasses
@@ -11,28 +11,24 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
+from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxpriv.losses._kernels import ring
+from jaxpriv.losses._kernels import backends, panels
+from jaxpriv.losses._kernels.backends import Placement
 from jaxpriv.losses._kernels.contrastive import LOG_2
 from jaxpriv.losses._kernels.gradients import differentiable_once
 from jaxpriv.losses._kernels.tile import (
+    NO_EXPONENT,
     Rows,
+    Terms,
+    Tile,
     Tree,
-    append_zero_rows,
     both,
-    contract,
     only,
-    pad_rows,
-    round_up,
     same_label,
 )
-from jaxpriv.losses._kernels.xla import ROW_MULTIPLE
-
-# Each panel adds to the whole of the keys' gradient, so a low one would mostly move that about.
-PANEL_ROWS = {"cpu": 512, "gpu": 4096, "tpu": 2048}
-MOST_PANEL_PAIRS = {"cpu": 2**24, "gpu": 2**29, "tpu": 2**28}
-KEPT_PAIRS = 2**24  # Of `clip`'s first pass, for its second.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,26 +42,24 @@ class Towers:
 
     kind: Literal["rows", "both", "sigmoid"]
     shifted: bool
-    axis_name: ring.AxisName = None
+    placement: Placement
 
 
 class Inputs(NamedTuple):
     """What gets a gradient. The rows' inner products are the similarities over log 2.
 
     Attributes:
-        queries: This device's.
-        keys: All devices', the pairs' before any further ones.
-        positives: Each query's similarity with its own key, which the panels leave out.
+        keys: The pairs' keys, and then any further ones.
+        bias: Each query's copy of it.
     """
 
     queries: Array
     keys: Array
-    positives: Array
     bias: Array
 
 
-# The queries and the keys as panels take them. No negative has its query's "label", unless the
-# keys have a vector "further" that says that it has no label at all.
+# The queries and the keys as tiles take them. A pair is a positive if its "position" is the same,
+# and a negative if its "label" differs.
 Blocks = tuple[Rows, Rows]
 
 
@@ -105,155 +99,116 @@ weighted_total.defvjp(_total_forward, _total_backward)
 per_row.defvjp(_per_row_forward, _per_row_backward)
 
 
-class _Panel:
-    """The similarities of some queries with all keys, and which pairs are negatives."""
-
-    def __init__(self, rows: Rows, keys: Rows, products: Array | None = None) -> None:
-        self.rows, self.keys = rows, keys
-        if products is None:
-            products = contract(rows.matrices["z"], keys.matrices["z"], (1, 1))
-        self.products = self.similarity = products
-        down, along = jax.tree.map(lambda vector: vector[:, None], rows.vectors), keys.vectors
-        if "scale" in down:
-            self.similarity = products * (down["scale"] * along["scale"])
-        negative = ~same_label(down["label"], along["label"])
-        negative = negative | along["further"] if "further" in along else negative
-        negative = both(negative, None if keys.live is None else keys.live != 0)
-        self.negative = both(negative, None if rows.live is None else rows.live[:, None] != 0)
-
-    def exponentials(self, axis: int, shifted: bool) -> tuple[Array, Array, Array]:
-        """Those of the negatives, their sums along an axis, and the logarithm of the true sums."""
-        shift: Tree = 0.0
-        if shifted:
-            largest = only(self.negative, self.similarity, -jnp.inf).max(axis, keepdims=True)
-            shift = jnp.where(jnp.isfinite(largest), largest, 0)
-        values = self.over(shift)
-        sums = values.sum(axis, keepdims=True)
-        return values, sums.squeeze(axis), (jnp.log(sums) + LOG_2 * shift).squeeze(axis)
-
-    def over(self, shift: Array) -> Array:
-        return only(self.negative, jnp.exp2(self.similarity - shift))
-
-    def gradients(self, weights: Array, factors: Array) -> tuple[Array, Array]:
-        """For slopes of `factors[:, None] * weights`: the queries', and the keys' transposed."""
-        queries, keys = self.rows.matrices["z"], self.keys.matrices["z"]
-        if "scale" not in self.keys.vectors:
-            scaled = (queries * factors[:, None]).T
-            return factors[:, None] * contract(weights, keys, (1, 0)), contract(
-                scaled, weights, (1, 0)
-            )
-        own, theirs = self.rows.vectors["scale"][:, None], self.keys.vectors["scale"]
-        weights = (weights * (factors[:, None] * own) * theirs).astype(keys.dtype)
-        by_key = contract(queries.T, weights, (1, 0)) / theirs
-        return contract(weights, keys, (1, 0)) / jnp.where(own == 0, 1, own), by_key
-
-
 def _sweep(towers: Towers, inputs: Inputs, blocks: Blocks, weights: Array | None) -> Tree:
     """Each query's loss and, with `weights`, the gradient of their weighted sum."""
-    (queries, keys), positives = blocks, inputs.positives
-    count, height = _layout(queries.size, keys.size)
-
-    def split(rows: Tree) -> Tree:
-        return jax.tree.map(lambda a: a.reshape(count, height, *a.shape[1:]), rows)
-
-    def joined(panels: Array) -> Array:
-        return panels.reshape(-1, *panels.shape[2:])[: queries.size]
-
-    def gathered(vector: Array) -> Array:
-        return ring.gather(vector, towers.axis_name)
-
-    panels, kept, by_column = split(pad_rows(queries, count * height)), None, None
-    if towers.kind == "both":
-        columns, kept = _column_sums(towers, panels, keys, positives)
-        own_columns = ring.own_part(columns, towers.axis_name)
-        if weights is not None:
-            weights = weights / 2
-            slopes = weights * jax.nn.sigmoid(own_columns - positives)
-            by_column = jnp.where(jnp.isfinite(columns), columns, 0), gathered(slopes)
-
-    def visit(by_key: Tree, part: Tree) -> Tree:
-        rows, products, (own_positives, own_weights) = part
-        panel = _Panel(rows, keys, products)
-        if towers.kind == "sigmoid":
-            pooled, terms, sums = _sigmoids(panel, inputs.bias)
-        else:
-            terms, sums, pooled = panel.exponentials(1, towers.shifted)
-        if own_weights is None:
-            return None, (pooled, None, None)
-        factors = own_weights
-        if towers.kind != "sigmoid":
-            factors *= jax.nn.sigmoid(pooled - own_positives) / jnp.where(sums == 0, 1, sums)
-        if by_column is not None:
-            logarithms, slopes = by_column
-            if towers.shifted:
-                terms = terms * factors[:, None] + panel.over(logarithms / LOG_2) * slopes
-            else:
-                terms *= factors[:, None] + slopes * jnp.exp(-logarithms)
-            factors = jnp.ones_like(factors)
-        by_query, more = panel.gradients(terms, LOG_2 * factors)
-        return by_key + more, (pooled, sums, by_query)
-
-    per_query = split(append_zero_rows((positives, weights), count * height - queries.size))
-    start = None if weights is None else ring.varying_like(jnp.zeros_like(inputs.keys.T), inputs)
-    by_key, found = _scan(visit, start, (panels, kept, per_query), count)
-    pooled, sums, by_query = jax.tree.map(joined, found)
-
-    def losses(positives: Array, bias: Array) -> Array:
-        if towers.kind == "sigmoid":
-            return pooled + jax.nn.softplus(-positives - bias)
-        # Apart from the negatives, a positive that outweighs them all cancels nothing.
-        values = jax.nn.softplus(pooled - positives)
-        return (
-            values + jax.nn.softplus(own_columns - positives) if towers.kind == "both" else values
-        )
-
-    values, transpose = jax.vjp(losses, positives, inputs.bias)
-    values /= 1 + (towers.kind == "both")
+    queries, keys = blocks
+    positives = LOG_2 * jnp.sum(inputs.queries * inputs.keys[: queries.size], axis=1)
+    own = positives, inputs.bias, weights
+    if towers.kind != "both" and backends.has_whole_rows(towers.placement):
+        passes = functools.partial(_passes, towers, panels.reduce_panel, keys)
+        (values, by_query), by_key = panels.scan(passes, queries, keys, own)
+    else:
+        reduce = functools.partial(backends.reduce_across, towers.placement)
+        (values, by_query), by_key = _passes(towers, reduce, keys, queries, own)
     if weights is None:
         return values, None
-    by_positive, by_bias = transpose(weights)
-    by_bias += jnp.sum(weights * sums) if towers.kind == "sigmoid" else 0
-    return values, Inputs(by_query, by_key.T, by_positive, by_bias)
-
-
-def _sigmoids(panel: _Panel, bias: Array) -> tuple[Array, Array, Array]:
-    """Each row's sum of softplus over its negatives, their sigmoids, and the sums of those."""
-    logits = LOG_2 * panel.similarity + bias
-    small = jnp.exp(-jnp.abs(logits))
-    sigmoids = only(panel.negative, jnp.where(logits > 0, 1, small) / (1 + small))
-    softplus = only(panel.negative, jnp.maximum(logits, 0) + jnp.log1p(small))
-    return softplus.sum(axis=1), sigmoids, sigmoids.sum(axis=1)
-
-
-def _column_sums(towers: Towers, panels: Rows, keys: Rows, like: Array) -> tuple[Array, Tree]:
-    """Each key's `log Σ exp(s)` over all devices' queries, and any products worth keeping."""
-    count, height = panels.matrices["z"].shape[:2]
-
-    def visit(total: Array, rows: Rows) -> Tree:
-        panel = _Panel(rows, keys)
-        total = jnp.logaddexp(total, panel.exponentials(0, towers.shifted)[2])
-        return total, panel.products if count * height * keys.size <= KEPT_PAIRS else None
-
-    nothing = ring.varying_like(jnp.full(keys.size, -jnp.inf, like.dtype), like)
-    total, kept = _scan(visit, nothing, panels, count)
-    if towers.axis_name is not None:
-        largest = lax.pmax(total, towers.axis_name)
-        largest = jnp.where(jnp.isfinite(largest), largest, 0)
-        total = largest + jnp.log(lax.psum(jnp.exp(total - largest), towers.axis_name))
-    return ring.varying_like(total, like), kept
-
-
-def _layout(queries: int, keys: int) -> tuple[int, int]:
-    """How many panels, and how high."""
-    platform = jax.default_backend()
-    most = min(PANEL_ROWS.get(platform, 2048), MOST_PANEL_PAIRS.get(platform, 2**28) // keys)
-    count = max(1, round(queries / max(most, 1)))
-    height = (
-        queries if count == 1 else round_up(-(-queries // count), ROW_MULTIPLE.get(platform, 128))
+    by_row, by_bias = by_query
+    gradients = (
+        slope / rows.vectors["scale"][:, None] if "scale" in rows.vectors else slope
+        for slope, rows in zip((by_row, by_key.T), blocks, strict=True)
     )
-    return -(-queries // height), height
+    return values, Inputs(next(gradients), next(gradients), by_bias)
 
 
-def _scan(visit: Callable, carry: Tree, parts: Tree, count: int) -> Tree:
-    """One panel needs no loop."""
-    return lax.scan(visit, carry, parts, unroll=count == 1)
+def _passes(towers: Towers, reduce: Callable, keys: Rows, queries: Rows, own: Tree) -> Tree:
+    """What `_sweep` finds for each of these queries, and the keys' gradient, transposed."""
+    positives, bias, weights = own
+    is_sigmoid = towers.kind == "sigmoid"
+    is_shifted = towers.shifted and not is_sigmoid
+    queries = queries.with_vectors(bias=bias) if is_sigmoid else queries
+    tile = Tile(functools.partial(_sums, towers), total="logsumexp" if is_shifted else "sum")
+    *totals, kept = reduce(tile, queries, keys, None)
+    sums = [terms.scalars["negatives"] for terms in totals[: 1 + (towers.kind == "both")]]
+    if is_sigmoid:
+        margins = [-positives - bias]
+        values = sums[0] + jax.nn.softplus(margins[0])
+    else:
+        # Apart from the negatives, a positive that outweighs them all cancels nothing.
+        margins = [(LOG_2 * s if is_shifted else jnp.log(s)) - positives for s in sums]
+        values = sum(map(jax.nn.softplus, margins)) / len(margins)
+    if weights is None:
+        return (values, None), None
+
+    slopes = [weights / len(margins) * jax.nn.sigmoid(margin) for margin in margins]
+    blocks = [queries.with_vectors(positive=-LOG_2 * sum(slopes)), keys]
+    for side, (total, slope) in enumerate(zip(sums, slopes, strict=True)):
+        if is_shifted:
+            blocks[side] = blocks[side].with_vectors(cotangent=LOG_2 * slope, shift=total)
+        else:
+            cotangent = weights if is_sigmoid else slope / only(total != 0, total, 1)
+            blocks[side] = blocks[side].with_vectors(cotangent=LOG_2 * cotangent)
+    by_query, by_key, _ = reduce(Tile(functools.partial(_weights, towers)), *blocks, kept)
+    by_bias = by_query.scalars["bias"] / LOG_2 if is_sigmoid else jnp.zeros_like(bias)
+    return (values, (by_query.weighted["z"], by_bias)), by_key.weighted["z"]
+
+
+class _Pairs:
+    """The similarities of one tile. Either tower may be its anchor."""
+
+    def __init__(self, products: Tree, anchor: Tree, other: Tree, paired: Array | None) -> None:
+        self.sides = anchor, other
+        self.scale = anchor["scale"] * other["scale"] if "scale" in anchor else None
+        self.similarity = products["z"] if self.scale is None else products["z"] * self.scale
+        self.positive = both(anchor["position"] == other["position"], paired)
+        self.negative = both(~same_label(anchor["label"], other["label"]), paired)
+
+    def exponentials(self, shift: Array | None = None) -> Array:
+        exponent = self.similarity if shift is None else self.similarity - shift
+        return jnp.exp2(only(self.negative, exponent, NO_EXPONENT))
+
+    def of_query(self, name: str) -> Array:
+        return next(side[name] for side in self.sides if name in side)
+
+    def logits(self) -> tuple[Array, Array]:
+        """Those of the sigmoids, and `exp(-|logits|)`."""
+        logits = LOG_2 * self.similarity + self.of_query("bias")
+        return logits, jnp.exp(-jnp.abs(logits))
+
+
+def _sums(towers: Towers, *inputs: Tree) -> Terms:
+    pairs = _Pairs(*inputs)
+    if towers.kind == "sigmoid":
+        logits, small = pairs.logits()
+        terms = only(pairs.negative, jnp.maximum(logits, 0) + _log1p(small))
+    elif towers.shifted:
+        terms = only(pairs.negative, pairs.similarity, NO_EXPONENT)
+    else:
+        terms = pairs.exponentials()
+    return Terms({"negatives": terms}, {})
+
+
+def _weights(towers: Towers, *inputs: Tree) -> Terms:
+    """The derivative by each inner product."""
+    pairs = _Pairs(*inputs)
+    sides = [side for side in pairs.sides if "cotangent" in side]
+    if towers.kind == "sigmoid":
+        logits, small = pairs.logits()
+        sigmoids = jnp.where(logits > 0, 1.0, small) / (1 + small)
+        weights = only(pairs.negative, sides[0]["cotangent"] * sigmoids)
+    elif towers.shifted:
+        first, *rest = (side["cotangent"] * pairs.exponentials(side["shift"]) for side in sides)
+        weights = sum(rest, first)
+    else:
+        first, *rest = (side["cotangent"] for side in sides)
+        weights = sum(rest, first) * pairs.exponentials()
+    weights = jnp.where(pairs.positive, pairs.of_query("positive"), weights)
+    scalars = {"bias": weights} if towers.kind == "sigmoid" else {}
+    return Terms(scalars, {"z": weights if pairs.scale is None else weights * pairs.scale})
+
+
+def _log1p(x: Array) -> Array:
+    """For x in [0, 1]. In float32 a polynomial is as exact, and takes a third as long on a CPU."""
+    if x.dtype != jnp.float32:
+        return jnp.log1p(x)
+    ratio = Chebyshev.interpolate(lambda x: np.log1p(x) / x, 8, (0, 1)).convert(kind=Polynomial)
+    return x * functools.reduce(lambda total, term: total * x + term, ratio.coef[::-1].tolist())

@@ -33,31 +33,34 @@ LIVE_TILES = 12  # An allowance for the tile's intermediate values, which Mosaic
 obstacle = unfusable
 
 
-def vmem_bytes(tile: Tile, rows: Rows, height: int) -> int:
+def vmem_bytes(tile: Tile, rows: Rows, columns: Rows, height: int) -> int:
     """What a grid step holds. Pallas keeps two copies of each block, padded to whole registers."""
-    outputs = tile.outputs(rows)
+    outputs = tile.outputs(rows, columns)
     widths = {name: round_up(matrix.shape[1], LANES) for name, matrix in rows.matrices.items()}
-    vectors = len(jax.tree.leaves(rows._replace(matrices={})))
+    vectors = max(len(jax.tree.leaves(block._replace(matrices={}))) for block in (rows, columns))
     per_row = sum(2 * widths[name] * m.dtype.itemsize for name, m in rows.matrices.items())
     per_row += 4 * vectors * (LANES + SUBLANES)
     per_row += 4 * (LANES * len(outputs.scalars) + sum(widths[name] for name in outputs.weighted))
     return 2 * height * per_row + LIVE_TILES * 4 * height**2
 
 
-def block_height(tile: Tile, rows: Rows) -> int:
+def block_height(tile: Tile, rows: Rows, columns: Rows) -> int:
     fits = (
-        h for h in (512, 384, 256) if h <= rows.size and vmem_bytes(tile, rows, h) <= VMEM_BYTES
+        h
+        for h in (512, 384, 256)
+        if h <= rows.size and vmem_bytes(tile, rows, columns, h) <= VMEM_BYTES
     )
     return next(fits, LANES)
 
 
 def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool = False) -> Terms:
     """Totals `tile` for each of `rows`, over `visitors` or else over the other rows."""
-    height = block_height(tile, rows)
-    size = round_up(rows.size, height)
+    columns = visitors or rows
+    height = block_height(tile, rows, columns)
+    size, length = round_up(rows.size, height), round_up(columns.size, height)
     # A vector stands upright for the anchors and lies flat for the others, so neither is turned.
     anchors = _with_vectors(pad_rows(rows, size), (size, 1))
-    others = _with_vectors(pad_rows(rows if visitors is None else visitors, size), (1, size))
+    others = _with_vectors(pad_rows(columns, length), (1, length))
 
     def by_anchor(array: Any) -> pl.BlockSpec:
         return pl.BlockSpec((height, array.shape[1]), lambda i, j: (i, 0))
@@ -71,7 +74,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         varying = jax.sharding.ManualAxisType(varying=ring.varying_axes(rows))
         return jax.ShapeDtypeStruct((size, width), jnp.float32, manual_axis_type=varying)
 
-    outputs = tile.outputs(rows)
+    outputs = tile.outputs(rows, visitors)
     out_shape = Terms(
         {name: total(1) for name in outputs.scalars},
         {name: total(rows.matrices[name].shape[1]) for name in outputs.weighted},
@@ -79,7 +82,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
     totals = pl.pallas_call(
         functools.partial(_step, tile, height, visitors is None, outputs),
         jax.tree.leaves(out_shape),
-        grid=(size // height, size // height),
+        grid=(size // height, length // height),
         in_specs=[jax.tree.map(by_anchor, anchors), jax.tree.map(by_other, others)],
         out_specs=[by_anchor(leaf) for leaf in jax.tree.leaves(out_shape)],
         compiler_params=pltpu.CompilerParams(

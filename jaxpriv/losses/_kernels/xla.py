@@ -1,4 +1,4 @@
-"""Walks the tiles with plain XLA, on any platform."""
+"""Walks the tiles within one block with plain XLA, on any platform."""
 
 import dataclasses
 import functools
@@ -36,9 +36,9 @@ WIDE = 384
 UNROLLED_STEPS = 2  # A loop this short costs more than compiling its tiles one by one.
 
 
-def worth_keeping(rows: Rows, blocks: int) -> frozenset[str]:
-    """The matrices whose inner products to keep, when `rows` meet `blocks` blocks of their size."""
-    pairs = rows.size**2 * blocks
+def worth_keeping(rows: Rows, others: int) -> frozenset[str]:
+    """The matrices whose inner products to keep, when `rows` meet that many others."""
+    pairs = rows.size * others
     return frozenset(
         name
         for name, matrix in rows.matrices.items()
@@ -46,17 +46,14 @@ def worth_keeping(rows: Rows, blocks: int) -> frozenset[str]:
     )
 
 
-def reduce_pairs(
-    tile: Tile, rows: Rows, visitors: Rows | None, keep: frozenset[str], kept: Tree
-) -> tuple[Terms, Tree]:
-    """Totals `tile` for each of `rows`, over `visitors` or else over the other rows.
+def reduce_pairs(tile: Tile, rows: Rows, keep: frozenset[str], kept: Tree) -> tuple[Terms, Tree]:
+    """Totals `tile` for each of `rows`, over the other rows.
 
     Args:
         tile: The mathematics.
-        rows: The anchors.
-        visitors: Another block of the same size, or None.
+        rows: One block.
         keep: The matrices whose inner products to return for a later pass.
-        kept: What an earlier pass over the same blocks returned, or None.
+        kept: What an earlier pass over the same block returned, or None.
     """
     platform = jax.default_backend()
     count = max(1, round(rows.size / TILE_ROWS.get(platform, 2048)))
@@ -68,24 +65,18 @@ def reduce_pairs(
         height = round_up(height, ROW_MULTIPLE.get(platform, 128))
         count = -(-rows.size // height)
 
-    def split(block: Rows) -> Rows:
-        padded = pad_rows(block, count * height)
-        return jax.tree.map(lambda a: a.reshape(count, height, *a.shape[1:]), padded)
-
-    blocks = split(rows)
-    others = blocks if visitors is None else split(visitors)
-    walk = _Walk(tile, blocks, others, keep)
-    totals, kept = walk.within(kept or (None, None)) if visitors is None else walk.across(kept)
+    padded = pad_rows(rows, count * height)
+    blocks = jax.tree.map(lambda a: a.reshape(count, height, *a.shape[1:]), padded)
+    totals, kept = _Walk(tile, blocks, keep).within(kept or (None, None))
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: rows.size], totals), kept
 
 
 @dataclasses.dataclass(frozen=True)
 class _Walk:
-    """The order of the tiles between blocks of anchors and blocks of others."""
+    """The order of the tiles between the parts of a block."""
 
     tile: Tile
     blocks: Rows
-    others: Rows
     keep: frozenset[str]
 
     def within(self, kept: Tree) -> tuple[Terms, Tree]:
@@ -112,18 +103,9 @@ class _Walk:
         # Columns have totals of their own, or XLA would copy the whole array at every tile. They
         # are transposed, which lets the weights enter the product as they lie.
         transposed = {name: self.blocks.matrices[name].mT for name in by_row.weighted}
-        steps, start = count * (count - 1) // 2, (by_row, _turned(self.nothing()))
+        steps, start = count * (count - 1) // 2, (by_row, turned(self.nothing()))
         (by_row, by_column), kept_rest = self.loop(steps, off_diagonal, start, kept[1])
-        return self.tile.merge(by_row, _turned(by_column)), (kept_diagonal, kept_rest)
-
-    def across(self, kept: Tree) -> tuple[Terms, Tree]:
-        count = self.blocks.size
-
-        def meet(step: Index, totals: Terms, known: Tree) -> tuple[Terms, Tree]:
-            pair = self.pair(step // count, step % count, known)
-            return self.credit(totals, step // count, pair.for_rows()), pair.products
-
-        return self.loop(count * count, meet, self.nothing(), kept)
+        return self.tile.merge(by_row, turned(by_column)), (kept_diagonal, kept_rest)
 
     def loop(self, steps: int, visit: Callable, totals: Tree, kept: Tree) -> tuple[Tree, Tree]:
         """Runs `visit(step, totals, known products) -> (totals, products)`.
@@ -146,34 +128,34 @@ class _Walk:
 
         height = jax.tree.leaves(self.blocks)[0].shape[1]
         room = {
-            name: self.full((steps, height, height), 0, sum_dtype(self.blocks.matrices[name].dtype))
+            name: full_like(
+                self.blocks, (steps, height, height), 0, sum_dtype(self.blocks.matrices[name].dtype)
+            )
             for name in self.keep - set(kept or ())
         }
         start = jnp.uint32(0), totals, room
         _, totals, room = lax.while_loop(lambda carry: carry[0] < steps, advance, start)
         return totals, {name: (room | (kept or {}))[name] for name in self.keep}
 
-    def pair(self, i: Index, j: Index, known: Tree, on_diagonal: bool = False) -> "_Pair":
+    def pair(self, i: Index, j: Index, known: Tree, on_diagonal: bool = False) -> "Pair":
         rows = _block(self.blocks, i)
         distinct = ~jnp.eye(rows.size, dtype=bool) if on_diagonal else None
-        return _Pair(self.tile, rows, _block(self.others, j), known, distinct)
+        return Pair(self.tile, rows, _block(self.blocks, j), known, distinct)
 
     def nothing(self) -> Terms:
         """The totals before any tile."""
         scalars, weighted = self.tile.outputs(self.blocks)
         shape = jax.tree.leaves(self.blocks)[0].shape[:2]
         return Terms(
-            {name: self.full(shape, self.tile.identity, s.dtype) for name, s in scalars.items()},
             {
-                name: self.full(self.blocks.matrices[name].shape, 0, w.dtype)
+                name: full_like(self.blocks, shape, self.tile.identity, s.dtype)
+                for name, s in scalars.items()
+            },
+            {
+                name: full_like(self.blocks, self.blocks.matrices[name].shape, 0, w.dtype)
                 for name, w in weighted.items()
             },
         )
-
-    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
-        """A constant that `vmap` and `shard_map` take to differ wherever the rows do."""
-        row = jax.tree.leaves(self.blocks)[0].ravel()[0].astype(dtype)
-        return jnp.broadcast_to(jnp.where(False, row, jnp.asarray(value, dtype)), shape)
 
     def credit(self, totals: Terms, index: Index, terms: Terms) -> Terms:
         def add(whole: Array, part: Array) -> Array:
@@ -187,7 +169,8 @@ class _Walk:
         )
 
 
-def _turned(totals: Terms) -> Terms:
+def turned(totals: Terms) -> Terms:
+    """The same totals, with the weighted ones transposed."""
     return totals._replace(weighted={name: total.mT for name, total in totals.weighted.items()})
 
 
@@ -201,7 +184,13 @@ def _put(whole: Array, part: Array, index: Index) -> Array:
     return lax.dynamic_update_index_in_dim(whole, part, index, axis=0)
 
 
-class _Pair:
+def full_like(rows: Rows, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+    """A constant that `vmap` and `shard_map` take to differ wherever the rows do."""
+    row = jax.tree.leaves(rows)[0].ravel()[0].astype(dtype)
+    return jnp.broadcast_to(jnp.where(False, row, jnp.asarray(value, dtype)), shape)
+
+
+class Pair:
     """One tile: the terms between two blocks."""
 
     def __init__(
@@ -215,9 +204,9 @@ class _Pair:
         self.down, self.along = (
             jax.tree.map(
                 functools.partial(lax.broadcast_in_dim, shape=shape, broadcast_dimensions=[axis]),
-                block._replace(matrices={}),
+                side._replace(matrices={}),
             )
-            for axis, block in enumerate((rows, columns))
+            for axis, side in enumerate((rows, columns))
         )
         self.scalars, weights = tile.between(self.products, self.down, self.along, distinct)
         self.weights = {name: w.astype(rows.matrices[name].dtype) for name, w in weights.items()}
