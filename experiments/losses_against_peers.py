@@ -24,11 +24,12 @@ import torch
 import torch_losses
 from scipy.spatial.distance import cdist
 
-from jaxpriv.bench._cases import DEPENDENCE, LOSSES, Case
+from jaxpriv.bench._cases import DEPENDENCE, LOSSES, TWO_TOWERS, Case
 from jaxpriv.bench._dense import TEMPERATURE
 from jaxpriv.bench._timing import product_rate, relative_errors, time_calls
 
-CELLS = ["256x128", "1024x128", "4096x32", "4096x128", "4096x512", "5000x128"]
+CELLS = ["256x128", "700x128", "4096x128", "4096x512", "images", "queue"]
+SCAN = "checkpointed scan"
 Call = Callable[[], Any]
 
 
@@ -68,6 +69,31 @@ def with_open_clip(case: Case) -> Call:
     return torch_losses.value_and_grad(of_directions, case, "cpu")
 
 
+def with_checkpointed_scan(case: Case) -> Call:
+    """What a JAX user writes for linear memory: a panel at a time, taken again for the gradient."""
+    temperature = 0.07 if case.loss == "clip" else TEMPERATURE
+    height = max(h for h in range(1, 1025) if case.n % h == 0)
+
+    def loss(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
+        a /= temperature
+
+        @jax.checkpoint
+        def visit(columns: jax.Array, panel: jax.Array) -> tuple[jax.Array, jax.Array]:
+            s = panel @ b.T
+            if case.loss == "siglip":
+                return columns, jax.nn.softplus(s - 10).sum(axis=1) + 10
+            if case.loss == "clip":
+                columns = jnp.logaddexp(columns, jax.nn.logsumexp(s, axis=0))
+            return columns, jax.nn.logsumexp(s, axis=1)
+
+        columns, rows = jax.lax.scan(visit, jnp.full(len(b), -1e30), a.reshape(-1, height, case.d))
+        pooled = (rows.mean() + columns.mean()) / 2 if case.loss == "clip" else rows.mean()
+        return pooled - jnp.sum(a * b[: len(a)], axis=1).mean()
+
+    return in_jax(jax.jit(jax.value_and_grad(loss, case.differentiated)), case)
+
+
 def value_only(statistic: Callable[..., float], case: Case) -> Call:
     x, y = (array.reshape(case.n, -1).astype(np.float64) for array in case.inputs())
     return lambda: (statistic(x, y), None)
@@ -105,6 +131,8 @@ def peers(case: Case) -> dict[str, Callable[[], Call]]:
         found["dcor"] = lambda: value_only(dcor.distance_correlation_sqr, case)
     if case.loss in ("clip", "siglip"):
         found["open_clip"] = lambda: with_open_clip(case)
+    if case.loss in TWO_TOWERS:
+        found[SCAN] = lambda: with_checkpointed_scan(case)
     if case.loss in DEPENDENCE:
         statistic = hyppo_hsic if case.loss == "hsic" else hyppo_dcor
         found["hyppo"] = lambda: value_only(statistic, case)
@@ -127,15 +155,17 @@ def compare(case: Case, outrun: set[tuple[str, str]]) -> dict[str, Any]:
     best = min(seconds, key=seconds.__getitem__)
     if case.n >= 1024:
         slow = (name for name, taken in seconds.items() if taken > 3 * seconds[best])
-        outrun.update((case.loss, name) for name in slow if not name.startswith("dense"))
+        outrun.update((case.loss, name) for name in slow if not name.startswith(("dense", SCAN)))
     turns = [[time_calls(call, seconds=0.2).median for call in (ours, calls[best])] for _ in "123"]
     mine, seconds[best] = map(statistics.median, zip(*turns, strict=True))
     best = min(seconds, key=seconds.__getitem__)
     floor = case.flops / product_rate(case.dtype)
-    shape = "images" if case.image_shape else ""
+    shape = "images" if case.image_shape else "queue" if case.queue else ""
+    scan = f"  scan {seconds[SCAN] / mine:5.2f}x" if SCAN in seconds else ""
     print(
         f"{case.loss:29} {case.n:5} x {case.d:3} {shape:6} ours {1e3 * mine:8.2f} ms  floor "
-        f"{1e3 * floor:7.2f}  {best:20} {1e3 * seconds[best]:8.2f}  {seconds[best] / mine:5.2f}x",
+        f"{1e3 * floor:7.2f}  {best:20} {1e3 * seconds[best]:8.2f}  {seconds[best] / mine:5.2f}x"
+        f"{scan}",
         flush=True,
     )
     return {**dataclasses.asdict(case), "ours": mine, "floor": floor, "peers": seconds}
@@ -144,15 +174,17 @@ def compare(case: Case, outrun: set[tuple[str, str]]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--losses", nargs="+", default=LOSSES, choices=LOSSES)
-    parser.add_argument("--cells", nargs="+", default=[*CELLS, "images"], help="ROWSxWIDTH, images")
+    parser.add_argument("--cells", nargs="+", default=CELLS, help="ROWSxWIDTH, images, queue")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     cases = []
     for cell in options.cells:
         for loss in options.losses:
-            if cell != "images":
+            if "x" in cell:
                 cases.append(Case(loss, *map(int, cell.split("x"))))
-            elif loss in DEPENDENCE:
+            elif (cell, loss) == ("queue", "info_nce"):
+                cases.append(Case(loss, 256, queue=65_536))
+            elif cell == "images" and loss in DEPENDENCE:
                 cases.append(Case(loss, 1024, image_shape=(128, 128, 3)))
     outrun: set[tuple[str, str]] = set()
     results = [compare(case, outrun) for case in cases]

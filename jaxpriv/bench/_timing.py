@@ -71,6 +71,7 @@ def product_rate(dtype: str) -> float:
 
 VALUE_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+HARD_GRADIENT_TOLERANCE = 1e-3
 DENSE_BYTES_ON_A_CPU = 4 * 2**30
 
 
@@ -110,6 +111,7 @@ class LossCheck:
     gradient_error: float | None
     passed: bool
     failure: str | None = None
+    hard: bool = False
 
 
 def has_fused_kernel() -> bool:
@@ -173,18 +175,17 @@ def time_split_loss(case: Case, devices: hosts.Devices, seconds: float = 0.5) ->
 def check_loss(case: Case, backend: str) -> LossCheck:
     """Compares `backend` on the first device with the dense formula in float64 on the host."""
     inputs = case.inputs()
+    result = functools.partial(LossCheck, case.loss, case.n, case.dtype, backend, hard=case.hard)
     try:
         got = jax.block_until_ready(case.value_and_grad(backend)(*inputs))
     except Exception as error:
-        return LossCheck(
-            case.loss, case.n, case.dtype, backend, None, None, False, first_line(error)
-        )
+        return result(None, None, False, first_line(error))
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         exact = [a if a.ndim == 1 else a.astype(np.float64) for a in inputs]
         wanted = case.value_and_grad("dense")(*exact)
     value, gradient = relative_errors(got, wanted)
-    passed = value <= VALUE_TOLERANCE and gradient <= GRADIENT_TOLERANCE[case.dtype]
-    return LossCheck(case.loss, case.n, case.dtype, backend, value, gradient, passed)
+    tolerance = max(GRADIENT_TOLERANCE[case.dtype], HARD_GRADIENT_TOLERANCE * case.hard)
+    return result(value, gradient, value <= VALUE_TOLERANCE and gradient <= tolerance)
 
 
 def relative_errors(got: Any, wanted: Any) -> tuple[float, float]:

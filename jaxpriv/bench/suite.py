@@ -8,7 +8,7 @@ import jax
 
 from jaxpriv._distributed import hosts
 from jaxpriv._progress import Progress, quiet
-from jaxpriv.bench._cases import LOSSES, TWO_TOWERS, Case
+from jaxpriv.bench._cases import LOSSES, Case
 from jaxpriv.bench._timing import (
     GRADIENT_TOLERANCE,
     LossCheck,
@@ -57,6 +57,10 @@ class Benchmark:
         return None
 
 
+def _checks(case: Case, backend: str) -> list[LossCheck]:
+    return [check_loss(dataclasses.replace(case, hard=hard), backend) for hard in (False, True)]
+
+
 def benchmark(
     losses: Sequence[str] = (),
     sizes: Sequence[int] = (),
@@ -76,7 +80,8 @@ def benchmark(
         sizes: Numbers of rows. By default, those that suit the hardware.
         dtypes: By default float32, and bfloat16 too on an accelerator.
         width: Values in a row.
-        check: First compare each back end with the formula in float64.
+        check: First compare each back end with the formula in float64, on Gaussian rows and on
+            tight clusters.
         steps: Time training too: the quick preset on a CPU, and the paper's on an accelerator.
         progress: Called with a task's name, the work done and its total.
     """
@@ -93,17 +98,19 @@ def benchmark(
 
     def over_cases(task: str, run: Callable, sizes: Sequence[int], backends: Sequence[str]) -> list:
         work = list(itertools.product(losses or LOSSES, dtypes, sizes, backends))
-        work = [each for each in work if not (each[0] in TWO_TOWERS and each[3] == "pallas")]
         results = []
         for loss, dtype, n, backend in work:
             results.append(run(Case(loss, n, width, dtype), backend))
             report(task, len(results), len(work))
         return results
 
-    checks, speeds, rates, split_speeds = [], [], {}, []
+    checks: list[LossCheck] = []
+    speeds, rates, split_speeds = [], {}, []
     devices = hosts.all_devices()
     if hosts.is_leader():
-        checks = over_cases("Checking", check_loss, [CHECKED_ROWS], backends) if check else []
+        if check:
+            pairs = over_cases("Checking", _checks, [CHECKED_ROWS], backends)
+            checks = list(itertools.chain(*pairs))
         speeds = over_cases("Timing the losses", time_loss, sizes, ("dense", *backends))
         rates = {dtype: product_rate(dtype) for dtype in dtypes}
     if len(devices) > 1:

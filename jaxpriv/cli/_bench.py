@@ -116,9 +116,10 @@ def _print(result: "Benchmark") -> None:
         ),
     )
     _table(
-        "loss|dtype|back end|value error|gradient error|against float64",
+        "loss|rows|dtype|back end|value error|gradient error|against float64",
         (
-            f"{c.loss}|{c.dtype}|{c.backend}|{_number(c.value_error, '.0e')}|"
+            f"{c.loss}|{'clusters' if c.hard else 'Gaussian'}|{c.dtype}|{c.backend}|"
+            f"{_number(c.value_error, '.0e')}|"
             f"{_number(c.gradient_error, '.0e')}|"
             f"{'right' if c.passed else (c.failure or 'WRONG').replace('|', ' ')}"
             for c in result.checks

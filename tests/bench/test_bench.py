@@ -14,8 +14,15 @@ from jaxpriv.errors import JaxprivError
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_the_baseline_does_the_same_work(loss):
-    assert check_loss(Case(loss, 48, 8), "xla").passed
+@pytest.mark.parametrize("hard", [False, True])
+def test_the_baseline_does_the_same_work(loss, hard):
+    assert check_loss(Case(loss, 48, 8, hard=hard), "xla").passed
+
+
+def test_the_hard_rows_catch_unresolved_distances(monkeypatch):
+    monkeypatch.setattr("jaxpriv.losses._kernels.close.CLOSE", 0.0)
+    cases = (Case("squared_distance_correlation", 51, 32, hard=hard) for hard in (False, True))
+    assert [check_loss(case, "xla").passed for case in cases] == [True, False]
 
 
 def test_the_check_can_fail(monkeypatch):

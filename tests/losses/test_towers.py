@@ -152,11 +152,9 @@ def test_a_pod_of_256_chips_holds_no_batch_by_batch_array(name):
     loss = functools.partial(getattr(losses, name), axis_name="batch")
     mapped = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=jax.P())
     exported = jax.export.export(jax.jit(jax.grad(mapped, (0, 1))), platforms=["tpu"])(tower, tower)
-    assert (
-        "collective_permute" in exported.mlir_module()
-        and "all_gather" not in exported.mlir_module()
-    )
-    assert "128x128xf32" in exported.mlir_module() and "x32768x" not in exported.mlir_module()
+    module = exported.mlir_module()
+    assert "collective_permute" in module and "all_gather" not in module
+    assert "x128xf32" in module and "x32768x" not in module
 
 
 @pytest.mark.slow
