@@ -132,8 +132,9 @@ def make_step(
             given = combine(batch["targets"], columns.targets) if settings.given_targets else None
             # Images are wider than the fused kernels take, so "pallas" leaves the choice open.
             backend: Any = "xla" if config.backend == "xla" else "auto"
+            evened = losses.standardize(templates, axis_name=axis_name)
             metrics["dependence"] = _DEPENDENCE[settings.dependence](
-                batch["inputs"], templates, given=given, axis_name=axis_name, backend=backend
+                batch["inputs"], evened, given=given, axis_name=axis_name, backend=backend
             )
             loss += settings.reconstruction_weight * metrics["dependence"]
         if settings.traits.hides_attribute:

@@ -10,7 +10,7 @@ Every loss also takes:
 """
 
 from jaxpriv.losses.contrastive import nt_xent, private_supcon, private_unicon, supcon, unicon
-from jaxpriv.losses.dependence import hsic, squared_distance_correlation
+from jaxpriv.losses.dependence import hsic, squared_distance_correlation, standardize
 from jaxpriv.losses.towers import clip, info_nce, siglip
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "private_unicon",
     "siglip",
     "squared_distance_correlation",
+    "standardize",
     "supcon",
     "unicon",
 ]

@@ -25,6 +25,11 @@ def real_rows(name: str, values: ArrayLike, *, shift_free: bool = False) -> Any:
     array = as_array(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise ValueError(
+            f"{name} has the symbolic shape {array.shape}, but tiles are laid out for a known one. "
+            "Export for the largest batch, and mask the rest with `where`."
+        )
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} needs at least one row and one column, got shape {array.shape}")
     if array.dtype.kind in "iu" and _too_wide(array):

@@ -38,23 +38,38 @@ def contrastive(name, z, labels, private=None, *, temperature=0.1, reduction="me
     return values if reduction == "none" else values.sum() / max(counts.sum(), 1)
 
 
-def _covariance(k, m, unbiased):
-    n = len(k)
+def _centred(matrix, unbiased):
+    n = len(matrix)
     if not unbiased:
-        h = np.eye(n) - 1 / n
-        return jnp.sum((h @ k @ h) * (h @ m @ h)) / n**2
-    k, m = k * (1 - np.eye(n)), m * (1 - np.eye(n))
-    terms = jnp.trace(k @ m) + k.sum() * m.sum() / (n - 1) / (n - 2) - 2 * (k @ m).sum() / (n - 2)
-    return terms / n / (n - 3)
+        return matrix - matrix.mean(0) - matrix.mean(1)[:, None] + matrix.mean()
+    others = ~np.eye(n, dtype=bool)
+    sums = (matrix * others).sum(1) / (n - 2)
+    return (matrix - sums - sums[:, None] + sums.sum() / (n - 1)) * others
 
 
-def dependence(name, x, y, *, bandwidth=None, unbiased=False, normalized=False, given=None):
-    matrices = []
-    for rows, sigma in zip((x, y), bandwidth or (None, None), strict=True):
-        rows = rows.reshape(len(rows), -1).astype(jnp.float64)
-        squares = jnp.sum((rows[:, None] - rows) ** 2, axis=-1)
-        variance = rows.var(axis=0).sum() if sigma is None else sigma**2
-        matrices.append(jnp.exp(-squares / (2 * variance)) if name == "hsic" else _root(squares))
+def _covariance(k, m, unbiased):
+    return jnp.sum(_centred(k, unbiased) * _centred(m, unbiased)) / len(k) / (len(k) - 3 * unbiased)
+
+
+def _matrix(rows, kernel, sigma):
+    rows = rows.reshape(len(rows), -1).astype(rows.dtype if rows.dtype.kind == "f" else float)
+    squares = jnp.sum((rows[:, None] - rows) ** 2, axis=-1)
+    if kernel != "gaussian":
+        return {"distance": _root(squares), "linear": rows @ rows.T, "delta": 1.0 * (squares == 0)}[
+            kernel
+        ]
+    if isinstance(sigma, str):
+        sigma = jax.lax.stop_gradient(jnp.median(_root(squares)[np.triu_indices(len(rows), 1)]))
+    # Centring takes the 1 off anyway, and it would round a wide kernel's values away.
+    return jnp.expm1(-squares / (2 * (rows.var(axis=0).sum() if sigma is None else sigma**2)))
+
+
+def dependence(
+    name, x, y, *, kernel="gaussian", bandwidth=None, unbiased=False, normalized=False, given=None
+):
+    settings = (kernel if name == "hsic" else "distance", bandwidth)
+    pairs = (each if isinstance(each, tuple) else (each, each) for each in settings)
+    matrices = list(map(_matrix, (x, y), *pairs))
     given = np.zeros(len(x)) if given is None else np.asarray(given)
     total, rows_counted = 0.0, 0
     for label in np.unique(given):

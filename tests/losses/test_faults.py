@@ -69,7 +69,10 @@ ERRORS = {
     "reduction must be": lambda: supcon(Z, L, reduction="sum"),
     "backend must be": lambda: supcon(Z, L, backend="triton"),
     "bandwidth of y": lambda: hsic(X, LOPSIDED, bandwidth=(3, 0)),
-    "bandwidth must be None or a pair": lambda: hsic(X, Y, bandwidth=3),
+    "bandwidth must be one value or a pair": lambda: hsic(X, Y, bandwidth=(3, 3, 3)),
+    "a number, 'median' or None": lambda: hsic(X, Y, bandwidth="mean"),
+    "kernel must be": lambda: hsic(X, Y, kernel="rbf"),
+    "y, with the delta kernel, must be integers": lambda: hsic(X, Y, kernel=("linear", "delta")),
     "at least 4 rows": lambda: hsic(X[:3], Y[:3], bandwidth=(3, 3), unbiased=True),
     "at least 4 rows, got 3": lambda: dcor(X[:3], Y[:3], unbiased=True),
 }

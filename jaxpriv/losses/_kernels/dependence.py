@@ -1,60 +1,100 @@
 """The double-centred inner products behind distance correlation and HSIC, and their gradient.
 
-Both measures compare two n × n matrices, of distances or of Gaussian kernel values. Double
-centring needs only their row sums, so one pass gives everything. It also ignores whatever is
-added to whole rows and columns, so each tile first loses an estimate of its row and column means:
-the raw moments would cancel.
+Both measures compare two n × n matrices, of distances or of kernel values. Double centring needs
+only their row sums, so one pass gives everything. It also ignores whatever is added to whole rows
+and columns, so each tile first loses an estimate of its row and column means: the raw moments
+would cancel. A batch with close rows, or whose moments cancel all the same, takes further passes.
 """
 
-import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
+from jaxpriv.losses._kernels import close, moments, ring
 from jaxpriv.losses._kernels.backends import Placement, reduce_pairs
-from jaxpriv.losses._kernels.distances import Distances, Points, prepare_points
+from jaxpriv.losses._kernels.distances import Points, byte_vectors, prepare_points
+from jaxpriv.losses._kernels.entries import FLAT_EXPONENT, of_distances, slope_terms, sum_terms
+from jaxpriv.losses._kernels.estimators import Dependence, Input, estimate, share_of_mean
 from jaxpriv.losses._kernels.gradients import differentiable_once
+from jaxpriv.losses._kernels.median import median_distance
 from jaxpriv.losses._kernels.ring import Classes
 from jaxpriv.losses._kernels.tile import (
     Rows,
     Terms,
     Tile,
     Tree,
-    both,
     label_words,
     live_flags,
-    only,
-    same_label,
 )
 
-FEWEST_UNBIASED_ROWS = 4
-FLAT_EXPONENT = 0.05  # Below this, four terms of the series give exp(-t) - 1 to float32.
 LARGEST_RATE = 1e30  # Keeps an absurdly small bandwidth from making 0 · inf.
+MOST_CANCELLATION = 256  # Leaves a difference five digits in float32.
+MOST_FURTHER_PASSES = 3
 
 
-@dataclasses.dataclass(frozen=True)
-class Dependence:
-    """Which matrices are compared, and how.
+def dependence_share(
+    dependence: Dependence, batch: Tree, bandwidths: Tree, dtype: Any, placement: Placement
+) -> Array:
+    """This device's part of the dependence between `batch["x"]` and `batch["y"]`."""
+    given = [] if batch["given"] is None else label_words(batch["given"])
+    classes = Classes(given, batch["where"], placement.axis_name)
+    by_pairs = functools.partial(
+        _by_pairs, dependence, batch, bandwidths, classes, dtype, placement
+    )
+    if not _needs_no_pairs(dependence, classes, len(batch["x"])):
+        return by_pairs()
 
-    Attributes:
-        kernel: What is made of a squared distance: its root, or `exp(-rate · squared)`.
-        inputs: How the distances of `x` and of `y` are computed.
-        unbiased: Whether to leave out the diagonals and use U-centring.
-        normalized: Whether to divide by the two matrices' own norms.
-    """
+    sides = {
+        each.name: _delta(batch[each.name], classes, dtype)
+        if each.kernel == "delta"
+        else moments.Linear.of(batch[each.name], classes, dtype)
+        for each in dependence.inputs
+    }
+    sums = moments.product_sums(sides, dependence.products, classes)
+    sums |= dict.fromkeys("xy", jnp.zeros_like(sums["xy"]))
+    diagonals = {name: moments.diagonal(side, classes) for name, side in sides.items()}
+    if dependence.unbiased:
+        sums = jax.tree.map(jnp.subtract, sums, dependence.with_products(diagonals))
+    linear = {name: side for name, side in sides.items() if isinstance(side, moments.Linear)}
+    share = share_of_mean(dependence, sums, dict.fromkeys("xy", jnp.zeros((), dtype)), classes)
+    share = _in_units(dependence, share, [side.unit for side in linear.values()])
+    if not (dependence.unbiased and linear):
+        return share
 
-    kernel: Literal["distance", "gaussian"]
-    inputs: tuple[Distances, Distances]
-    unbiased: bool
-    normalized: bool
+    def is_mostly_diagonal(name: str) -> Array:
+        """Whether an outlier's own entry is so large that taking it off leaves only rounding."""
+        own = lax.stop_gradient(diagonals[name])[:, None]
+        rest = (classes.sum(own) - classes.max(own)) ** 2 / linear[name].values.shape[1]
+        return classes.live(classes.sum(own**2) > MOST_CANCELLATION * rest, False).any()
 
-    @property
-    def products(self) -> tuple[str, ...]:
-        return ("xy", "xx", "yy") if self.normalized else ("xy",)
+    cancels = jnp.stack([is_mostly_diagonal(name) for name in linear])
+    return lax.cond(ring.anywhere(cancels, placement.axis_name), by_pairs, lambda: share)
+
+
+def _needs_no_pairs(dependence: Dependence, classes: Classes, rows: int) -> bool:
+    """Second moments take a matrix for each class, and for wide rows more work than the pairs."""
+    if any(each.has_distances for each in dependence.inputs):
+        return False
+    widths = {e.name: e.distances.width for e in dependence.inputs if e.kernel == "linear"}
+    if not any(set(key) <= widths.keys() for key in dependence.products):
+        return True
+    return not classes.labels and max(widths.values()) <= rows * ring.device_count(
+        classes.axis_name
+    )
+
+
+def _delta(labels: Array, classes: Classes, dtype: Any) -> moments.Delta:
+    return moments.Delta.of([w for column in labels.T for w in label_words(column)], classes, dtype)
+
+
+def _in_units(dependence: Dependence, share: Array, linear_units: list[Array]) -> Array:
+    for unit in [] if dependence.normalized else linear_units:
+        share = share * unit * unit
+    return share
 
 
 class _Moving(NamedTuple):
@@ -64,212 +104,200 @@ class _Moving(NamedTuple):
     rate: Array | None
 
 
-def dependence_share(
+def _by_pairs(
     dependence: Dependence,
-    inputs: dict[str, Array],
-    bandwidths: dict[str, Array | None],
-    given: Array | None,
-    where: Array | None,
+    batch: Tree,
+    bandwidths: Tree,
+    classes: Classes,
     dtype: Any,
     placement: Placement,
 ) -> Array:
-    """This device's part of the dependence between `inputs["x"]` and `inputs["y"]`."""
-    classes = Classes(given, where, placement.axis_name)
+    classes = Classes(classes.labels, classes.where, classes.axis_name)  # Its own, in a `cond`.
+    numeric = [each.distances for each in dependence.inputs if each.kernel != "delta"]
+    prepared, kept = prepare_points(numeric, batch, classes, dtype, placement)
     matrices: dict[str, Array] = {}
-    vectors: Tree = {"class": [] if given is None else label_words(given)}
-    moving, diagonals, sizes = {}, {}, {}
-    prepared, kept = prepare_points(dependence.inputs, inputs, classes, dtype, placement)
-    for name, points in prepared.items():
-        own, rate = dict(points.vectors), None
-        if dependence.kernel == "gaussian":
-            if (sigma := bandwidths[name]) is not None:
-                rate = 0.5 * (points.unit / sigma) ** 2
-            else:
-                rate = 0.5 / jnp.where(points.variance == 0, 1, points.variance)
-            rate = own["rate"] = jnp.full_like(points.spread, jnp.minimum(rate, LARGEST_RATE))
-            if dependence.normalized and dtype == jnp.float32:
-                own["flat"] = (rate * points.typical < FLAT_EXPONENT).astype(dtype)
-        own = lax.stop_gradient(own)
-        own["shift"], sizes[name] = _estimate_means(dependence, own, points)
-        zero = jnp.zeros_like(points.spread)
-        diagonals[name] = _kernel(dependence, zero, zero == 0, own).value - 2 * own["shift"]
+    vectors: Tree = {"class": classes.labels}
+    moving, diagonals, sizes, sources, units = {}, {}, {}, {}, []
+    for each in dependence.inputs:
+        name, rate = each.name, None
+        if each.kernel == "delta":
+            delta = _delta(batch[name], classes, dtype)
+            vectors[name] = {"label": delta.groups.labels, "shift": delta.shift}
+            moving[name], diagonals[name] = _Moving(None, None), jnp.ones_like(delta.shift)
+            sizes[name] = jnp.zeros_like(delta.shift)
+            continue
+        points = prepared[name]
+        own, zero = dict(points.vectors), jnp.zeros_like(points.spread)
+        if each.kernel == "linear":
+            assert points.centred is not None
+            own, sizes[name] = {"shift": zero}, zero
+            diagonals[name] = jnp.sum(points.centred**2, axis=1)
+            units.append(points.unit)
+        else:
+            if each.kernel == "gaussian":
+                rate = own["rate"] = zero + _rate(each, points, bandwidths[name], classes)
+                if dependence.normalized and dtype == jnp.float32:
+                    own["flat"] = (rate * points.typical < FLAT_EXPONENT).astype(dtype)
+            own = lax.stop_gradient(own)
+            # Row i's mean squared distance to the bulk of its class is its spread plus the bulk's.
+            row, sizes[name], diagonals[name] = (
+                of_distances(each, squared, squared == 0, own).value
+                for squared in (points.spread + points.typical, 2 * points.typical, zero)
+            )
+            own["shift"] = row - sizes[name] / 2
+            if each.distances.form != "coordinates":
+                sources[name] = points.given, points.unit
         matrices |= points.matrices
         vectors[name], moving[name] = own, _Moving(points.centred, rate)
 
-    rows = Rows(matrices, vectors, live_flags(where))
-    sums = _row_sums(dependence, placement, moving, rows, kept)
+    rows = Rows(matrices, vectors, live_flags(classes.where))
+    sums, shifts = _row_sums(dependence, placement, moving, rows, sources, kept)
     if not dependence.unbiased:
-        diagonals |= {key: diagonals[key[0]] * diagonals[key[1]] for key in dependence.products}
-        sums = {key: total + diagonals[key] for key, total in sums.items()}
-    values, counts = _class_values(dependence, sums, sizes, classes)
-    counted = counts >= (FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
-    counted = jnp.broadcast_to(counted if where is None else counted & where, (rows.size,))
-    total = classes.as_one().sum(counted[:, None].astype(dtype)).reshape(())
-    return jnp.sum(jnp.where(counted, values, 0)) / jnp.maximum(total, 1)
+        diagonals = {name: entries - 2 * shifts[name] for name, entries in diagonals.items()}
+        sums = jax.tree.map(jnp.add, sums, dependence.with_products(diagonals))
+    return _in_units(dependence, share_of_mean(dependence, sums, sizes, classes), units)
 
 
-def _estimate_means(dependence: Dependence, own: Tree, points: Points) -> tuple[Array, Array]:
-    """Shifts `u` with `matrix_ij ≈ u_i + u_j`, and the size of each row's entries.
-
-    Row i's mean squared distance to the bulk of its class is its own spread plus the bulk's.
-    """
-    row, typical = (
-        _kernel(dependence, squared, squared == 0, own).value
-        for squared in (points.spread + points.typical, 2 * points.typical)
-    )
-    return row - typical / 2, row
-
-
-def _class_values(
-    dependence: Dependence, sums: dict[str, Array], sizes: dict[str, Array], classes: Classes
-) -> tuple[Array, Array]:
-    """For each row, the measure within its class and the number of rows there."""
-    columns = {**sums, "count": jnp.ones_like(sums["x"])}
-    columns |= {f"rows {key}": sums[key[0]] * sums[key[1]] for key in dependence.products}
-    columns |= {f"size {name}": size**2 for name, size in sizes.items()}
-    totals = dict(zip(columns, classes.sum(jnp.stack(list(columns.values()), 1)).T, strict=True))
-    n = jnp.maximum(totals["count"], FEWEST_UNBIASED_ROWS if dependence.unbiased else 1)
-    per_row, per_total, pairs = (
-        (n - 2, (n - 1) * (n - 2), n * (n - 3)) if dependence.unbiased else (n, n * n, n * n)
-    )
-    covariances = {
-        key: (
-            totals[key]
-            - 2 * totals[f"rows {key}"] / per_row
-            + totals[key[0]] / per_total * totals[key[1]]
-        )
-        / pairs
-        for key in dependence.products
-    }
-    if not dependence.normalized:
-        return covariances["xy"], totals["count"]
-
-    def is_rounding(name: str) -> Array:
-        eps = jnp.finfo(n.dtype).eps
-        noise = 16 * eps * totals[2 * name] / pairs + (4 * eps) ** 2 * totals[f"size {name}"] / n
-        return covariances[2 * name] <= noise
-
-    constant = is_rounding("x") | is_rounding("y")
-    x, y = (lax.rsqrt(jnp.where(constant, 1, covariances[key])) for key in ("xx", "yy"))
-    return jnp.where(constant, 0, covariances["xy"] * x * y), totals["count"]
+def _rate(each: Input, points: Points, sigma: Array | None, classes: Classes) -> Array:
+    if sigma is not None:
+        return jnp.minimum(0.5 * (points.unit / sigma) ** 2, LARGEST_RATE)
+    squared = points.variance
+    if each.bandwidth == "median":
+        squared = median_distance(each.distances, points, classes) ** 2
+    return jnp.minimum(0.5 / jnp.where(squared == 0, 1, squared), LARGEST_RATE)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _row_sums(
-    dependence: Dependence, placement: Placement, moving: dict[str, _Moving], rows: Rows, kept: Tree
-) -> dict[str, Array]:
-    """Sums of both shifted matrices and of their products, off the diagonal, within classes."""
-    return reduce_pairs(_sums_tile(dependence), rows, placement, kept=kept)[0].scalars
+    dependence: Dependence,
+    placement: Placement,
+    moving: Tree,
+    rows: Rows,
+    sources: Tree,
+    kept: Tree,
+) -> Tree:
+    """Sums of both shifted matrices and of their products, off the diagonal, within classes.
+
+    Also returns the shifts that were used in the end.
+    """
+    return _settled_sums(dependence, placement, rows, sources, kept, keep=False)[0]
 
 
-def _sums_tile(dependence: Dependence) -> Tile:
-    return Tile(functools.partial(_sums, dependence), pooled=frozenset(dependence.products))
+def _settled_sums(
+    dependence: Dependence, placement: Placement, rows: Rows, sources: Tree, kept: Tree, keep: bool
+) -> Tree:
+    """The result of `_row_sums`, whether it took further passes, and the products kept."""
+    tile = Tile(
+        functools.partial(sum_terms, dependence, False), pooled=frozenset(dependence.products)
+    )
+    (sums, _), kept = reduce_pairs(tile, rows, placement, keep=keep, kept=kept)
+    shifts = {name: rows.vectors[name]["shift"] for name in "xy"}
+    may_cancel = dependence.unbiased and dependence.normalized
+    if not (may_cancel or any(e.has_distances and e.distances.rounds for e in dependence.inputs)):
+        return (sums, shifts), None, kept
+
+    def classes() -> Classes:
+        live = None if rows.live is None else rows.live != 0
+        return Classes(rows.vectors["class"], live, placement.axis_name)
+
+    def is_unsettled(sums: Tree, shifts: Tree, is_first: bool) -> Array:
+        doubtful = jnp.isnan(sums["x"] + sums["y"]) & is_first
+        if may_cancel:
+            found = estimate(dependence, sums, classes())
+            for name in "xy":
+                # An outlier's shift rounds the other row's away, unless it is taken off first.
+                rounding = (jnp.finfo(shifts[name].dtype).eps * shifts[name]) ** 2 / found.count
+                lost = found.moments[2 * name] / MOST_CANCELLATION + 1e5 * rounding * is_first
+                doubtful |= found.counted & (lost > found.covariances[2 * name])
+        return ring.anywhere(doubtful, placement.axis_name)
+
+    def once_more(state: Tree) -> Tree:
+        _, passes, sums, shifts = state
+        if may_cancel:
+            shifts = {name: shifts[name] + _row_effects(sums[name], classes()) for name in "xy"}
+        tile = Tile(functools.partial(sum_terms, dependence, True))
+        sums = _resolved_pass(dependence, tile, _shifted(rows, shifts), sources, placement).scalars
+        goes_on = is_unsettled(sums, shifts, False) & (passes + 1 < MOST_FURTHER_PASSES)
+        return goes_on, passes + 1, sums, shifts
+
+    # Under `vmap` a loop runs only if some batch needs it, where a `cond` always runs both ways.
+    unsettled = is_unsettled(sums, shifts, True)
+    start = unsettled, jnp.zeros_like(unsettled, int), sums, ring.varying_like(shifts, sums)
+    return lax.while_loop(lambda state: state[0], once_more, start)[2:], unsettled, kept
+
+
+def _resolved_pass(
+    dependence: Dependence, tile: Tile, rows: Rows, sources: Tree, placement: Placement
+) -> Terms:
+    matrices, sources = dict(rows.matrices), dict(sources)
+    for each in dependence.inputs:
+        if each.has_distances and each.distances.form == "bytes":
+            # Made again, so that a batch without close rows pays for no copy of its images.
+            matrices |= byte_vectors(each.distances, sources.pop(each.name)[0])[0]
+    return close.reduce_pairs(tile, rows._replace(matrices=matrices), sources, placement.axis_name)
+
+
+def _row_effects(sums: Array, classes: Classes) -> Array:
+    """What U-centring takes off each row and column, given the rows' sums. 0 where unknown."""
+    n = jnp.maximum(classes.count(sums), 3)
+    effects = ((sums[:, None] - classes.sum(sums[:, None]) / (2 * n - 2)) / (n - 2))[:, 0]
+    return jnp.where(jnp.isfinite(effects), effects, 0)
+
+
+def _shifted(rows: Rows, shifts: Tree) -> Rows:
+    return rows.with_vectors(**{n: rows.vectors[n] | {"shift": s} for n, s in shifts.items()})
 
 
 def _row_sums_forward(
-    dependence: Dependence, placement: Placement, moving: Tree, rows: Tree, kept: Tree
-) -> tuple[dict[str, Array], Tree]:
+    dependence: Dependence, placement: Placement, moving: Tree, *rest: Tree
+) -> Tree:
     # Images need no gradient, and theirs would cost more than all the rest.
     wanted = jax.tree.map(lambda leaf: leaf.value if leaf.perturbed else None, moving)
-    rows, kept = custom_vjp_primal_tree_values((rows, kept))
-    totals, kept = reduce_pairs(_sums_tile(dependence), rows, placement, keep=True, kept=kept)
-    return totals.scalars, (wanted, rows, kept)
+    rows, sources, kept = custom_vjp_primal_tree_values(rest)
+    result, unsettled, kept = _settled_sums(dependence, placement, rows, sources, kept, keep=True)
+    return result, (wanted, _shifted(rows, result[1]), sources, unsettled, kept)
 
 
 def _row_sums_backward(
-    dependence: Dependence, placement: Placement, residuals: Tree, cotangent: Tree
-) -> tuple[dict[str, _Moving], None, None]:
-    wanted, rows, kept = residuals
-    wanted, cotangent = differentiable_once((wanted, cotangent))
+    dependence: Dependence, placement: Placement, residuals: Tree, cotangents: Tree
+) -> tuple[dict[str, _Moving], None, None, None]:
+    wanted, rows, sources, unsettled, kept = residuals
+    wanted, cotangent = differentiable_once((wanted, cotangents[0]))
     rows = rows.with_vectors(cotangent=cotangent)
-    moves = [d for d in dependence.inputs if wanted[d.name].centred is not None]
+    is_wanted = jax.tree.map(lambda _: True, wanted)
+    moves = [each.distances for each in dependence.inputs if is_wanted[each.name].centred]
     tile = Tile(
-        functools.partial(_slopes, dependence, jax.tree.map(lambda _: True, wanted)),
+        functools.partial(slope_terms, dependence, False, is_wanted),
         symmetric=all(distances.form != "coordinates" for distances in moves),
         pooled=frozenset({"rate x", "rate y"}),
     )
-    totals = reduce_pairs(tile, rows, placement, kept=kept)[0]
-    gradients = {}
-    for distances in dependence.inputs:
-        name, (centred, rate) = distances.name, wanted[distances.name]
-        by_rows, by_rate = None, totals.scalars.get(f"rate {name}")
-        if centred is not None:
-            by_rows = distances.gradient(totals, centred)
-            if rate is not None:
-                # Stretching the rows does what raising the rate does, which saves a sum.
-                by_rate = jnp.sum(by_rows * centred, axis=1) / jnp.where(rate == 0, 1, 2 * rate)
-        gradients[name] = _Moving(by_rows, by_rate)
-    return gradients, None, None
+
+    def gradients(totals: Terms, resolved: bool) -> dict[str, _Moving]:
+        return {e.name: _gradient(e, totals, wanted[e.name], resolved) for e in dependence.inputs}
+
+    def once_more(state: Tree) -> Tree:
+        tile = Tile(functools.partial(slope_terms, dependence, True, is_wanted))
+        totals = _resolved_pass(dependence, tile, rows, sources, placement)
+        return jnp.zeros_like(state[0]), gradients(totals, True)
+
+    found = gradients(reduce_pairs(tile, rows, placement, kept=kept)[0], False)
+    if unsettled is not None:
+        _, found = lax.while_loop(lambda state: state[0], once_more, (unsettled, found))
+    return found, None, None, None
 
 
 _row_sums.defvjp(_row_sums_forward, _row_sums_backward, symbolic_zeros=True)
 
 
-class _Entries(NamedTuple):
-    """A kernel's values, and their derivatives by half the squared distance and by the rate."""
-
-    value: Array
-    slope: Array
-    rate_slope: Array | None
-
-
-def _kernel(dependence: Dependence, squared: Array, tied: Array | None, own: Tree) -> _Entries:
-    if dependence.kernel == "distance":
-        inverse = lax.rsqrt(squared)
-        if tied is not None:
-            inverse = jnp.where(tied, 0, inverse)  # The subgradient 0 for equal rows.
-        return _Entries(squared * inverse, inverse, None)
-    if tied is not None:
-        squared = jnp.where(tied, 0, squared)
-    t = own["rate"] * squared
-    value = exponential = jnp.exp(-t)
-    if "flat" in own:
-        # Where a class is far narrower than the bandwidth its values would round to 1, so 1 is
-        # taken off them all, which centring does not notice.
-        series = t * (t * (t * (t * (1 / 24) - 1 / 6) + 0.5) - 1)
-        value = jnp.where(t < FLAT_EXPONENT * own["flat"], series, value - own["flat"])
-    return _Entries(value, -2 * own["rate"] * exponential, -squared * exponential)
-
-
-def _tile(dependence: Dependence, products: Tree, anchor: Tree, other: Tree) -> dict[str, _Entries]:
-    entries = {}
-    for distances in dependence.inputs:
-        mine, theirs = anchor[distances.name], other[distances.name]
-        squared, tied = distances.squared(products, mine, theirs, mine["shift"].dtype)
-        raw = _kernel(dependence, squared, tied, mine)
-        entries[distances.name] = raw._replace(value=raw.value - mine["shift"] - theirs["shift"])
-    return entries
-
-
-def _sums(dependence: Dependence, products: Tree, anchor: Tree, other: Tree, paired: Tree) -> Terms:
-    paired = both(paired, same_label(anchor["class"], other["class"]))
-    entries = _tile(dependence, products, anchor, other)
-    sums = {name: only(paired, entry.value) for name, entry in entries.items()}
-    return Terms(sums | {key: sums[key[0]] * sums[key[1]] for key in dependence.products}, {})
-
-
-def _slopes(
-    dependence: Dependence, wanted: Tree, products: Tree, anchor: Tree, other: Tree, paired: Tree
-) -> Terms:
-    paired = both(paired, same_label(anchor["class"], other["class"]))
-    entries = _tile(dependence, products, anchor, other)
-    cotangents = anchor["cotangent"]
-    terms = Terms({}, {})
-    for distances, opposite in zip(dependence.inputs, "yx", strict=True):
-        name, entry = distances.name, entries[distances.name]
-        # An entry counts for both of its rows. They share a class, and so a pull on the products.
-        weight = (
-            cotangents[name]
-            + other["cotangent"][name]
-            + 2 * cotangents["xy"] * entries[opposite].value
-        )
-        if dependence.normalized:
-            weight += 4 * cotangents[2 * name] * entry.value
-        if wanted[name].centred:
-            slopes = only(paired, weight * entry.slope)
-            scalars, weighted = distances.gradient_terms(slopes, anchor[name], other[name])
-            terms.scalars.update(scalars)
-            terms.weighted.update(weighted)
-        elif wanted[name].rate:
-            terms.scalars[f"rate {name}"] = only(paired, 0.5 * weight * entry.rate_slope)
-    return terms
+def _gradient(each: Input, totals: Terms, wanted: _Moving, resolved: bool) -> _Moving:
+    by_rows, by_rate = None, totals.scalars.get(f"rate {each.name}")
+    if wanted.centred is not None:
+        if each.kernel == "linear" or (resolved and each.distances.rounds):
+            by_rows = totals.weighted[each.name]
+        else:
+            by_rows = each.distances.gradient(totals, wanted.centred)
+        if wanted.rate is not None and by_rate is None:
+            # Stretching the rows does what raising the rate does, which saves a sum.
+            stretch = jnp.sum(by_rows * wanted.centred, axis=1)
+            by_rate = stretch / jnp.where(wanted.rate == 0, 1, 2 * wanted.rate)
+    return _Moving(by_rows, by_rate)

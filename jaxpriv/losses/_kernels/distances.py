@@ -1,14 +1,15 @@
 """Prepares rows and takes their squared distances, in the form that loses fewest digits."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxpriv.losses._kernels import close
 from jaxpriv.losses._kernels.backends import Placement, reduce_pairs
 from jaxpriv.losses._kernels.ring import Classes
 from jaxpriv.losses._kernels.tile import (
@@ -17,7 +18,6 @@ from jaxpriv.losses._kernels.tile import (
     Tile,
     Tree,
     both,
-    label_words,
     live_flags,
     only,
     power_of_two_near,
@@ -45,24 +45,32 @@ class Distances:
         narrow = dtype == jnp.bfloat16 and sum_dtype == jnp.float32
         return cls(name, width, "bfloat16" if narrow else "floats")
 
-    def squared(self, products: Tree, anchor: Tree, other: Tree, dtype: Any) -> tuple[Array, Array]:
-        """One tile of squared distances, and which of them are 0 for all that can be told."""
+    @property
+    def rounds(self) -> bool:
+        """Whether close rows lose their distance."""
+        return self.form in ("bfloat16", "floats")
+
+    def squared(self, products: Tree, anchor: Tree, other: Tree, dtype: Any) -> Tree:
+        """One tile of squared distances, which rows are equal, and which others are too close."""
         if self.form == "coordinates":
             pairs = zip(anchor["coordinates"], other["coordinates"], strict=True)
             first, *rest = ((a - b) * (a - b) for a, b in pairs)
             squared = sum(rest, first)
-            return squared, squared == 0
+            return squared, squared == 0, None
         if self.form == "bytes":
             first, *rest = (
                 (norms + other["norms"][name] - 2 * products[name]).astype(jnp.uint32).astype(dtype)
                 for name, norms in anchor["norms"].items()
             )
             squared = sum(rest, first)
-            return squared, squared == 0
+            return squared, squared == 0, None
         norms = anchor["norms"] + other["norms"]
         squared = norms - 2 * products[self.name]
-        rounding = float(jnp.finfo(dtype).eps) * (12 + math.sqrt(self.width))
-        return squared, squared <= rounding * norms
+        is_close, alike = (
+            close.is_close(squared, norms, self.width),
+            anchor["hash"] == other["hash"],
+        )
+        return squared, (is_close & alike) | (squared <= 0), is_close & ~alike
 
     def gradient_terms(self, slopes: Array, anchor: Tree, other: Tree) -> Terms:
         """A tile's part of `Σ_j slope_ij (x_i - x_j)`."""
@@ -91,6 +99,7 @@ class Points(NamedTuple):
     """One input. Lengths are in multiples of `unit`.
 
     Attributes:
+        given: The rows as they were given, without gradient.
         centred: The rows less their class's centre. Gradients flow through this. None for bytes.
         unit: A power of two near the input's range.
         variance: The sum of the column variances of the whole batch, with its gradient.
@@ -100,6 +109,7 @@ class Points(NamedTuple):
         vectors: Its part of `Rows.vectors`.
     """
 
+    given: Array
     centred: Array | None
     unit: Array
     variance: Array
@@ -127,22 +137,33 @@ def prepare_points(
     return points, kept
 
 
-def _from_numbers(form: Distances, rows: Array, classes: Classes, dtype: Any) -> Points:
-    """Moves each class's bulk to the origin, where `|a|² + |b|² - 2ab` does not cancel."""
+def as_floats(rows: Array, classes: Classes, dtype: Any) -> Array:
+    """The rows, or their mirror image, with zeros for the masked ones."""
     if jnp.issubdtype(rows.dtype, jnp.integer) and rows.dtype.itemsize >= 4:
         # Floats would round large integers, such as times, before they are centred.
         rows = (classes.as_one().max(rows) - rows).astype(f"uint{8 * rows.dtype.itemsize}")
-    values = classes.live(rows.astype(dtype))
-    fixed, batch = lax.stop_gradient(values), classes.as_one()
-    high, low = classes.max(fixed), -classes.max(-fixed)
+    return classes.live(rows.astype(dtype))
+
+
+def bounds(values: Array, classes: Classes) -> tuple[Array, Array, Array]:
+    """Each class's least and greatest values, and a power of two near the widest range."""
+    high, low = classes.max(values), -classes.max(-values)
     ranges = jnp.where(high < low, 0, high - low).max(axis=1, keepdims=True)
-    unit = power_of_two_near(Classes(None, None, classes.axis_name).max(ranges).reshape(()))
+    return (
+        low,
+        high,
+        power_of_two_near(Classes([], None, classes.axis_name).max(ranges).reshape(())),
+    )
+
+
+def _from_numbers(form: Distances, rows: Array, classes: Classes, dtype: Any) -> Points:
+    """Moves each class's bulk to the origin, where `|a|² + |b|² - 2ab` does not cancel."""
+    values = as_floats(rows, classes, dtype)
+    fixed, batch = lax.stop_gradient(values), classes.as_one()
+    low, high, unit = bounds(fixed, classes)
 
     def centre_of(rows: Classes) -> Array:
-        mean = rows.mean(fixed)
-        if classes.labels is not None and classes.axis_name is not None:
-            mean = classes.max(mean)  # Each device added the class up in another order.
-        return jnp.clip(mean, low, high)  # A constant column becomes exactly 0.
+        return jnp.clip(rows.common_mean(fixed), low, high)  # A constant column becomes exactly 0.
 
     def spread_about(centre: Array) -> Array:
         return jnp.sum((classes.live(fixed - centre) / unit) ** 2, axis=1)
@@ -153,26 +174,38 @@ def _from_numbers(form: Distances, rows: Array, classes: Classes, dtype: Any) ->
     centre = centre_of(bulk)
     norms = spread = spread_about(centre)
     if form.form == "bfloat16":
+        centre = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=7)
         centre = _exactly_subtractable(centre, low, high)
         norms = spread_about(centre)
     centred = classes.live(values - centre) / unit
 
     # The variance is stationary in the mean, so the mean needs no gradient.
-    near = centred if classes.labels is None else batch.live(values - batch.max(values)) / unit
+    near = centred if not classes.labels else batch.live(values - batch.max(values)) / unit
     deviations = near - lax.stop_gradient(batch.mean(near))
     variance = batch.mean(jnp.sum(deviations**2, axis=1, keepdims=True)).reshape(())
 
     matrix = lax.stop_gradient(centred)
-    points = Points(centred, unit, variance, spread, bulk.mean(spread[:, None])[:, 0], {}, {})
+    points = Points(
+        fixed, centred, unit, variance, spread, bulk.mean(spread[:, None])[:, 0], {}, {}
+    )
     if form.form == "coordinates":
-        return points._replace(vectors={"coordinates": list(matrix.T)})
+        exact = classes.live(fixed - _exactly_subtractable(centre, low, high)) / unit
+        return points._replace(vectors={"coordinates": list(exact.T)})
     matrix = matrix.astype(jnp.bfloat16 if form.form == "bfloat16" else dtype)
-    return points._replace(matrices={form.name: matrix}, vectors={"norms": norms})
+    return points._replace(
+        matrices={form.name: matrix}, vectors={"norms": norms, "hash": _hashes(fixed)}
+    )
+
+
+def _hashes(rows: Array) -> Array:
+    """Equal for equal rows, which so need no resolving. Only those of close rows are compared."""
+    words = lax.bitcast_convert_type(rows, jnp.uint32).reshape(len(rows), -1)
+    odd = np.random.default_rng(0).integers(2**32, size=words.shape[1], dtype=np.uint32) | 1
+    return ((words ^ (words >> 15)) @ odd).astype(jnp.int32)
 
 
 def _exactly_subtractable(centre: Array, low: Array, high: Array) -> Array:
-    """Within a factor of two a bfloat16 difference is exact, and further out none is needed."""
-    centre = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=7)
+    """Within a factor of two a difference is exact, and further out none is needed."""
     least, most = jnp.minimum(centre / 2, centre * 2), jnp.maximum(centre / 2, centre * 2)
     return jnp.where((least <= low) & (high <= most), centre, 0)
 
@@ -187,19 +220,17 @@ def _from_bytes(
     """Integer products need no centre. A first pass over them gives the spreads for less than
     a copy of the images in floats would cost.
     """
-    parts = {form.name: _signed_parts(form, inputs[form.name]) for form in forms}
+    parts, vectors = {}, {}
+    for form in forms:
+        parts[form.name], vectors[form.name] = byte_vectors(form, inputs[form.name])
     matrices = {key: matrix for own in parts.values() for key, matrix in own.items()}
-    vectors: Tree = {
-        name: {"norms": {key: _squared_norms(matrix) for key, matrix in own.items()}}
-        for name, own in parts.items()
-    }
-    vectors["class"] = [] if classes.labels is None else label_words(classes.labels)
+    vectors["class"] = classes.labels
 
     def squares(products: Tree, anchor: Tree, other: Tree, paired: Array | None) -> Terms:
         in_class = both(paired, same_label(anchor["class"], other["class"]))
         sums: dict[str, Array] = {}
         for form in forms:
-            squared, _ = form.squared(products, anchor[form.name], other[form.name], dtype)
+            squared, *_ = form.squared(products, anchor[form.name], other[form.name], dtype)
             sums |= {form.name: only(in_class, squared), f"all {form.name}": only(paired, squared)}
         return Terms(sums, {})
 
@@ -214,15 +245,17 @@ def _from_bytes(
         variance = (batch.mean(everyone) / jnp.maximum(2 * batch.count(own), 1)).reshape(())
         spread, unit = jnp.maximum(means - typical, 0)[:, 0], jnp.ones((), dtype)
         points[name] = Points(
-            None, unit, variance, spread, typical[:, 0], parts[name], vectors[name]
+            inputs[name], None, unit, variance, spread, typical[:, 0], parts[name], vectors[name]
         )
     return points, kept
 
 
-def _signed_parts(form: Distances, rows: Array) -> dict[str, Array]:
+def byte_vectors(form: Distances, rows: Array) -> tuple[dict[str, Array], Tree]:
+    """The rows as signed bytes, in parts whose sums cannot overflow, and those parts' norms."""
     signed = (rows ^ 128 if rows.dtype == jnp.uint8 else rows).astype(jnp.int8)
     starts = range(0, form.width, BYTES_PER_SUM)
-    return {f"{form.name}{start}": signed[:, start : start + BYTES_PER_SUM] for start in starts}
+    parts = {f"{form.name}{start}": signed[:, start : start + BYTES_PER_SUM] for start in starts}
+    return parts, {"norms": {key: _squared_norms(part) for key, part in parts.items()}}
 
 
 def _squared_norms(matrix: Array) -> Array:

@@ -69,14 +69,12 @@ def scan(
     traced = jax.jit(visit)  # Traced once, for its shapes and for the loop.
 
     def visit_at(top: Array) -> Tree:
-        return traced(*jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, top, height), parts))
+        return traced(*xla.rows_at(parts, top, height))
 
     def step(carry: Tree) -> Tree:
         top, (found, totals) = carry
         by_row, more = visit_at(top)
-        found = jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, top, 0), found, by_row
-        )
+        found = xla.with_rows_at(found, top, by_row)
         merged = jax.tree.map(jnp.add, totals, more) if tile is None else tile.merge(totals, more)
         return top + height, (found, merged)
 

@@ -3,13 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpriv.losses._kernels.tile import Tree, both
+from jaxpriv.losses._kernels.tile import Tree, both, same_label
 
 AxisName = Hashable | None
 
@@ -20,6 +19,16 @@ def device_count(axis_name: AxisName) -> int:
 
 def sum_over(values: Array, axis_name: AxisName) -> Array:
     return values if axis_name is None else lax.psum(values, axis_name)
+
+
+def anywhere(flags: Array, axis_name: AxisName) -> Array:
+    """Whether any is set. All of a mesh's devices agree, since a ring on some would wait for all."""
+    found = flags.any()
+    if axis_name is None:
+        return found
+    own = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    axes = tuple(dict.fromkeys((*own, *jax.sharding.get_abstract_mesh().manual_axes)))
+    return lax.psum(varying_like(found.astype(jnp.int32), lax.axis_index(axes)), axes) > 0
 
 
 def host_visitors(
@@ -90,13 +99,13 @@ def varying_like(tree: Tree, model: Tree) -> Tree:
 
 
 class Classes:
-    """The live rows of a batch, grouped by `labels`; all in one class if that is None.
+    """The live rows of a batch, grouped by the words of `labels`; one class if there are none.
 
     Each method takes `(n, k)` values and returns, for each row, the result of its class. That is
     `(1, k)` when there is only one class.
     """
 
-    def __init__(self, labels: Array | None, where: Array | None, axis_name: AxisName) -> None:
+    def __init__(self, labels: list[Array], where: Array | None, axis_name: AxisName) -> None:
         self.labels, self.where, self.axis_name = labels, where, axis_name
 
     def live(self, values: Array, otherwise: float = 0) -> Array:
@@ -104,7 +113,10 @@ class Classes:
         return values if self.where is None else jnp.where(self.where[:, None], values, otherwise)
 
     def as_one(self) -> "Classes":
-        return Classes(None, self.where, self.axis_name)
+        return Classes([], self.where, self.axis_name)
+
+    def split_by(self, labels: list[Array]) -> "Classes":
+        return Classes([*self.labels, *labels], self.where, self.axis_name)
 
     def without(self, rows: Array) -> "Classes":
         """The same classes, with these rows masked too."""
@@ -114,7 +126,7 @@ class Classes:
 
     def sum(self, values: Array) -> Array:
         values = self.live(values)
-        if self.labels is None:
+        if not self.labels:
             return sum_over(values.sum(axis=0, keepdims=True), self.axis_name)
         return self._by_label(values, jax.ops.segment_sum, jnp.add)
 
@@ -124,37 +136,62 @@ class Classes:
     def mean(self, values: Array) -> Array:
         return self.sum(values) / jnp.maximum(self.count(values), 1)
 
+    def common_mean(self, values: Array) -> Array:
+        """The mean, to the last bit on every device, though each adds a class in its own order."""
+        mean = self.mean(values)
+        return self.max(mean) if self.labels and self.axis_name is not None else mean
+
+    def is_last(self) -> Array:
+        """True for one row of each class."""
+        rows = len(self.labels[0])
+        first = 0 if self.axis_name is None else lax.axis_index(self.axis_name) * rows
+        position = first + jnp.arange(rows, dtype=jnp.int32)
+        return self.max(position[:, None])[:, 0] == position
+
     def max(self, values: Array) -> Array:
         """Has no gradient, and is the same on every device to the last bit."""
         lowest = jnp.iinfo(values.dtype).min if values.dtype.kind in "iu" else -jnp.inf
         values = self.live(lax.stop_gradient(values), lowest)
-        if self.labels is None:
+        if not self.labels:
             largest = values.max(axis=0, keepdims=True)
             return largest if self.axis_name is None else lax.pmax(largest, self.axis_name)
         return self._by_label(values, jax.ops.segment_max, jnp.maximum)
 
     @functools.cached_property
-    def _slots(self) -> tuple[Array, Array]:
+    def _slots(self) -> tuple[list[Array], Array]:
         """The sorted labels, and where each row's label first stands among them."""
-        assert self.labels is not None
-        ordered = jnp.sort(self.labels, stable=False)
+        ordered = list(lax.sort(self.labels, num_keys=len(self.labels), is_stable=False))
         return ordered, _first_position(ordered, self.labels)
 
     def _by_label(
         self, values: Array, reduce_segments: Callable[..., Array], merge: Callable[..., Array]
     ) -> Array:
-        labels: Any = self.labels
+        labels = self.labels
         ordered, slots = self._slots
         table = reduce_segments(values, slots, num_segments=len(values))
 
-        def visit(totals: Array, visitor: tuple[Array, Array], _: None) -> tuple[Array, Tree]:
+        def visit(totals: Array, visitor: Tree, _: None) -> tuple[Array, Tree]:
             their_labels, their_table = visitor
             at = jnp.minimum(_first_position(their_labels, labels), len(values) - 1)
-            found = (their_labels[at] == labels)[:, None]
+            found = same_label([word[at] for word in their_labels], labels)[:, None]
             return jnp.where(found, merge(totals, their_table[at]), totals), None
 
         return host_visitors(visit, table[slots], (ordered, table), None, self.axis_name)[0]
 
 
-def _first_position(ordered: Array, labels: Array) -> Array:
-    return jnp.searchsorted(ordered, labels, method="scan_unrolled")
+def _first_position(ordered: list[Array], labels: list[Array]) -> Array:
+    """`searchsorted` for labels of several words."""
+    if len(labels) == 1:
+        return jnp.searchsorted(ordered[0], labels[0], method="scan_unrolled")
+    rows = len(ordered[0])
+
+    def halve(step: Array, before: Array) -> Array:
+        further = before + (2 ** (rows.bit_length() - 1) >> step).astype(before.dtype)
+        is_less = jnp.zeros_like(before, bool)
+        for words, word in zip(ordered[::-1], labels[::-1], strict=True):
+            theirs = words[jnp.minimum(further, rows) - 1]
+            is_less = (theirs < word) | ((theirs == word) & is_less)
+        return jnp.where(is_less & (further <= rows), further, before)
+
+    start = varying_like(jnp.zeros(len(labels[0]), jnp.int32), (ordered, labels))
+    return lax.fori_loop(0, rows.bit_length(), halve, start)

@@ -184,6 +184,14 @@ def _put(whole: Array, part: Array, index: Index) -> Array:
     return lax.dynamic_update_index_in_dim(whole, part, index, axis=0)
 
 
+def rows_at(arrays: Tree, top: Array, height: int) -> Tree:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, top, height), arrays)
+
+
+def with_rows_at(arrays: Tree, top: Array, rows: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, top, 0), arrays, rows)
+
+
 def full_like(rows: Rows, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
     """A constant that `vmap` and `shard_map` take to differ wherever the rows do."""
     row = jax.tree.leaves(rows)[0].ravel()[0].astype(dtype)
