@@ -45,7 +45,7 @@ def compare_defence(kind: PaperDefence) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--encoders", nargs="*", default=get_args(Architecture))
+    parser.add_argument("--encoders", nargs="*", default=get_args(Architecture)[:-1])
     parser.add_argument("--sides", nargs="+", type=int, default=[64, 128])
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--defences", nargs="*", default=get_args(PaperDefence))

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args, get_orig
 
 from jaxpriv.errors import JaxprivError
 
-Architecture = Literal["small", "resnet18", "resnet34", "resnet50"]
+Architecture = Literal["small", "resnet18", "resnet34", "resnet50", "vit"]
 Backend = Literal["auto", "xla", "pallas"]
 ContrastiveLoss = Literal["nt_xent", "supcon", "unicon", "private_supcon", "private_unicon"]
 PaperDefence = Literal["both", "attribute", "reconstruction", "none"]
@@ -161,6 +161,34 @@ class Augmentation(_Settings):
 
 
 @dataclass(frozen=True)
+class VitConfig(_Settings):
+    """The shape of a vision transformer. ``init`` sets it from the weights.
+
+    Attributes:
+        hidden: The width of a block's perceptron.
+        registers: Further tokens, which belong to no patch.
+        epsilon: Of the layer normalisations.
+        mean, deviation: Of red, green and blue in 0..1, by which pixels are normalised.
+    """
+
+    width: int = 192
+    depth: int = 6
+    heads: int = 3
+    hidden: int = 768
+    patch: int = 8
+    registers: int = 0
+    epsilon: float = 1e-6
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("width", "heads", "patch")
+        for name in ("mean", "deviation"):  # JSON has only lists, which `jit` cannot hash.
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+
+
+@dataclass(frozen=True)
 class EncoderConfig(_Settings):
     """The contrastive stage.
 
@@ -178,10 +206,16 @@ class EncoderConfig(_Settings):
     precision: Precision = "auto"
     augmentation: Augmentation = Augmentation()
     schedule: Schedule = Schedule(12, 64, "muon", 0.005, 0.1, min_steps=200)
+    vit: VitConfig = VitConfig()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("temperature")
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the weights of ``init`` are used as they are."""
+        return self.init is not None and not (self.schedule.epochs or self.schedule.min_steps)
 
 
 @dataclass(frozen=True)

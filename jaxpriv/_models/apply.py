@@ -8,9 +8,20 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
+from jaxpriv._models.resnet import ResNet
+from jaxpriv._models.vit import Vit
+from jaxpriv.config import EncoderConfig
 from jaxpriv.errors import JaxprivError
 
 Function = TypeVar("Function", bound=Callable)
+
+
+def encoder_of(
+    settings: EncoderConfig, dtype: Any = np.float32, axis_name: str | None = None
+) -> Any:
+    if settings.architecture == "vit":
+        return Vit(settings.vit, dtype)
+    return ResNet(settings.architecture, dtype, axis_name)
 
 
 def in_float32(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """Pretrained weights, from a safetensors file or the Hugging Face hub, as Flax variables."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from flax import traverse_util
 
 from jaxpriv.errors import JaxprivError
 
+WEIGHTS = "model.safetensors"
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # PyTorch's DataParallel and compile.
 
 
@@ -19,12 +21,17 @@ def load_weights(source: str | Path) -> dict[str, np.ndarray]:
     """Reads named tensors, in the layout that they were saved in.
 
     Args:
-        source: A ``.safetensors`` file, or a hub repository such as ``timm/resnet18.a1_in1k``,
-            whose ``model.safetensors`` is downloaded once into the hub's cache.
+        source: A ``.safetensors`` file, a folder with a ``model.safetensors``, or a hub repository
+            such as ``timm/resnet18.a1_in1k``, which is downloaded once into the hub's cache.
     """
     path = Path(source)
-    if not path.exists() and path.suffix != ".safetensors" and not path.is_absolute():
-        path = _download(str(source))
+    path = (
+        _download(str(source), WEIGHTS)
+        if _is_on_hub(path)
+        else path / WEIGHTS
+        if path.is_dir()
+        else path
+    )
     if not path.is_file():
         raise JaxprivError(f"There is no weights file {path}.")
     try:
@@ -34,12 +41,43 @@ def load_weights(source: str | Path) -> dict[str, np.ndarray]:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
-def _download(repository: str) -> Path:
+def load_facts(source: str | Path) -> dict[str, Any]:
+    """The settings in the model's own JSON files, as far as they lie beside its weights."""
+    facts, place = {}, Path(source)
+    for name in ("config.json", "preprocessor_config.json"):
+        path = (place if place.is_dir() else place.parent) / name
+        if _is_on_hub(place):
+            path = _download(str(source), name, optional=True)
+        try:
+            facts.update(json.loads(path.read_bytes()) if path.is_file() else {})
+        except (ValueError, TypeError) as error:
+            raise JaxprivError(f"{path} does not hold a model's settings: {error}") from error
+    return facts
+
+
+def describe(tensors: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> str:
+    """What unknown weights look like."""
+    kind = facts.get("model_type", facts.get("architecture"))
+    parts = dict.fromkeys(re.sub(r"\.\d+\..*|\.(weight|bias)$", "", name) for name in tensors)
+    size = sum(tensor.size for tensor in tensors.values())
+    return (
+        f"It looks like {f'a model of the type {kind!r}' if kind else 'another model'}, with "
+        f"{size:,} weights in {', '.join(list(parts)[:6])}{' and more' * (len(parts) > 6)}."
+    )
+
+
+def _is_on_hub(path: Path) -> bool:
+    return not (path.exists() or path.suffix == ".safetensors" or path.is_absolute())
+
+
+def _download(repository: str, name: str, optional: bool = False) -> Path:
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+        return Path(huggingface_hub.hf_hub_download(repository, name))
     except (OSError, ValueError) as error:
+        if optional and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
+            return Path()
         raise JaxprivError(
             f"{repository} is not a local file, and fetching it from the Hugging Face hub failed: "
             f"{str(error).splitlines()[0]}"
@@ -54,11 +92,30 @@ _LEAVES = {
 }
 
 
+# From the names of `transformers` to those of torchvision.
+_RESNET_NAMES: dict[str, Any] = {
+    r"^resnet\.": "",
+    r"^classifier\.1": "fc",
+    r"^embedder\.embedder": "layer.0",
+    r"^encoder\.stages\.(\d)\.layers": lambda found: f"layer{int(found[1]) + 1}",
+    r"layer\.(\d)\.convolution": lambda found: f"conv{int(found[1]) + 1}",
+    r"layer\.(\d)\.normalization": lambda found: f"bn{int(found[1]) + 1}",
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+}
+
+
+def renamed(name: str, rules: Mapping[str, Any]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def resnet_variables(tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Renames and transposes a PyTorch state dict, leaving out its ImageNet classifier."""
     flat = {}
     for name, tensor in tensors.items():
-        *parts, leaf = name.split(".")
+        *parts, leaf = renamed(name, _RESNET_NAMES).split(".")
         if leaf not in _LEAVES or parts == ["fc"]:
             continue
         modules: list[str] = []

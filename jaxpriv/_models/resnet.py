@@ -24,17 +24,18 @@ def _is_for_cpu() -> bool:
     return jax.default_backend() == "cpu" if _for_cpu.get() is None else bool(_for_cpu.get())
 
 
+def with_convolutions(function: Callable[[Array], Array], for_cpu: bool, x: Array) -> Array:
+    """``function(x)`` with XLA's best convolutions for a CPU, or the plain ones, on any machine."""
+    token = _for_cpu.set(for_cpu)
+    try:
+        return function(x)
+    finally:
+        _for_cpu.reset(token)
+
+
 def on_any_platform(function: Callable[[Array], Array], x: Array) -> Array:
-    """``function(x)`` for an export, with each platform's own convolutions and not this one's."""
-
-    def traced(for_cpu: bool, x: Array) -> Array:
-        token = _for_cpu.set(for_cpu)
-        try:
-            return function(x)
-        finally:
-            _for_cpu.reset(token)
-
-    cpu, others = (functools.partial(traced, for_cpu) for for_cpu in (True, False))
+    """``function(x)`` for an export, with each platform's own convolutions."""
+    cpu, others = (functools.partial(with_convolutions, function, each) for each in (True, False))
     return lax.platform_dependent(x, cpu=cpu, default=others)
 
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxpriv import losses
 from jaxpriv._labelled import Columns
+from jaxpriv._models.apply import encoder_of
 from jaxpriv._models.heads import ProjectionHead
-from jaxpriv._models.resnet import ResNet
 from jaxpriv._training.augment import two_views
 from jaxpriv._training.defence import read_classes
 from jaxpriv._training.state import Batch, Metrics, State, Step, combine, descend, new_state
@@ -36,11 +36,11 @@ def init(
 ) -> State:
     """Random weights for batches like this one."""
     encoder_key, head_key, views_key = jax.random.split(key, 3)
-    encoder = ResNet(config.encoder.architecture)
+    encoder = encoder_of(config.encoder)
     features, variables = encoder.init_with_output(encoder_key, batch["inputs"])
     head = ProjectionHead(len(_spaces(config, columns))).init(head_key, features)
     params = {"encoder": variables["params"], "head": head["params"]}
-    return new_state(views_key, params, dict(variables["batch_stats"]), tx)
+    return new_state(views_key, params, dict(variables.get("batch_stats", {})), tx)
 
 
 def make_step(
@@ -52,7 +52,7 @@ def make_step(
     automatic = "bfloat16" if on_accelerator else "float32"
     dtype = jnp.dtype(automatic if settings.precision == "auto" else settings.precision)
     weights = _spaces(config, columns)
-    encoder, head = ResNet(settings.architecture, dtype, axis_name), ProjectionHead(len(weights))
+    encoder, head = encoder_of(settings, dtype, axis_name), ProjectionHead(len(weights))
     options: dict[str, Any] = {
         "temperature": settings.temperature,
         "backend": config.backend,
@@ -81,7 +81,7 @@ def make_step(
             spaces: Any = head.apply({"params": params["head"]}, features)
             each = jnp.stack([contrast(z.astype(dtype), batch, i) for i, z in enumerate(spaces)])
             loss = jnp.average(each, weights=jnp.array(weights))
-            return loss, (loss, updated["batch_stats"])
+            return loss, (loss, updated.get("batch_stats", {}))
 
         new, (loss, batch_stats) = descend(state, ("encoder", "head"), objective, tx, axis_name)
         return new._replace(step=state.step + 1, batch_stats=batch_stats), {"loss": loss}

@@ -1,7 +1,7 @@
 """The commands that turn files into files: ``encode``, ``classify``, ``export`` and ``prepare``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -52,13 +52,17 @@ def classify(
 
 
 def export(
-    run: _Run, out: Annotated[Path, typer.Option(help="The folder for client/ and server/.")]
+    run: _Run,
+    out: Annotated[Path, typer.Option(help="The folder for client/ and server/.")],
+    format: Annotated[
+        Literal["jax", "onnx"], typer.Option(help="What runs them. ONNX also runs in a browser.")
+    ] = "jax",
 ) -> None:
-    """Write a client and a server that run with JAX alone."""
+    """Write a client and a server that need nothing of jaxpriv."""
     start_jax()
     from jaxpriv import pipeline
 
-    pipeline.export(run, out)
+    pipeline.export(run, out, format)
     typer.echo(f"Wrote {out / 'client'} and {out / 'server'}. Run the part.py in each.")
 
 

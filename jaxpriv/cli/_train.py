@@ -68,7 +68,10 @@ def train(
     encoder: Annotated[settings.Architecture | None, Option(help="The architecture.")] = None,
     init: Annotated[
         str | None,
-        Option(help="Start the encoder from a run, a safetensors file or a Hugging Face name."),
+        Option(
+            help="Start the encoder from a run, a safetensors file or a Hugging Face name, such as "
+            "facebook/dinov2-small. A transformer stays frozen unless --epochs is given."
+        ),
     ] = None,
     size: Annotated[int | None, Option(help="The side that images are resized to.")] = None,
     loss: Annotated[settings.ContrastiveLoss | None, Option(help="The encoder's loss.")] = None,
@@ -143,6 +146,11 @@ def train(
         from jaxpriv._io import locate
 
         folder = None if out is None else locate(out)
+        if features is None:
+            from jaxpriv.pipeline._encoder import image_size, starting_from
+
+            chosen = config if init is None else starting_from(config, init)
+            size = image_size(chosen.encoder, size, config.encoder.image_size)
         with progress_bars(shown=is_leader()) as progress:
             if features is not None and labels is not None:
                 examples = pipeline.load_features(features, labels, **roles)
@@ -150,7 +158,7 @@ def train(
                 examples = pipeline.load_images(
                     data,
                     labels=labels,
-                    size=config.encoder.image_size if size is None else size,
+                    size=size,
                     skip_bad=skip_bad,
                     progress=progress,
                     on_every_host=True,

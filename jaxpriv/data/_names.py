@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from PIL import Image
 
-# Pillow names these but cannot decode them by itself, or only by running another program.
-_NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+from jaxpriv.data import photos
+
 # Listed so that they are reported as unreadable, not passed over.
 _UNSUPPORTED = {".dcm", ".dicom"}
 _OF_SYSTEMS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
@@ -29,12 +29,11 @@ Parts = tuple[str, ...]
 
 @functools.cache
 def image_formats() -> tuple[str, ...]:
-    """The Pillow formats that are read, the commonest first."""
+    """The Pillow formats that are read, with HEIC."""
     import pillow_heif
 
     pillow_heif.register_heif_opener()
-    Image.init()
-    return tuple(sorted(set(Image.OPEN) - _NOT_PICTURES, key=lambda f: (f != "JPEG", f)))
+    return photos.formats()
 
 
 @functools.cache

@@ -107,12 +107,11 @@ def assess(
         dataset = FeatureSet(examples, standardise(scaler, features), scaler["scale"])
         probed = probe(model.mechanism, dataset, templates, config.seed)
         result = dataclasses.replace(result, erasure=erasure | {"private": probed})
+    training = "frozen" if config.encoder.is_frozen else config.encoder.loss
     facts = {
         "Data": examples.name,
         "Defence": config.defence.kind,
-        "Encoder": f"{config.encoder.architecture}, {config.encoder.loss}"
-        if has_images
-        else "none",
+        "Encoder": f"{config.encoder.architecture}, {training}" if has_images else "none",
         "Training rows": len(examples.rows(TRAIN)),
         "Test rows": int(is_test.sum()),
         "Seed": config.seed,

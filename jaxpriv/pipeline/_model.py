@@ -15,6 +15,8 @@ import numpy as np
 
 from jaxpriv._checkpoints import Checkpoints
 from jaxpriv._models.apply import (
+    BATCH_SIZE,
+    encoder_of,
     finite_templates,
     in_batches,
     in_float32,
@@ -23,7 +25,6 @@ from jaxpriv._models.apply import (
     require_rows,
     standardise,
 )
-from jaxpriv._models.resnet import ResNet
 from jaxpriv._runs import AUDIT, CERTIFICATE, CODE, DECISION, ERASURE, KEY, Run, open_run
 from jaxpriv._stats.limits import resolve_limits
 from jaxpriv.audit._results import Decision, decide
@@ -99,12 +100,13 @@ def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Arr
 
     An encoder that trained on mirrored views averages over each image and its mirror.
     """
-    encoder = ResNet(config.encoder.architecture)
+    encoder = encoder_of(config.encoder)
     views = [pixels, pixels[:, :, ::-1]] if config.encoder.augmentation.flip else [pixels]
     return jnp.mean(jnp.array([encoder.apply(variables, view) for view in views]), axis=0)
 
 
 _pixel_features = jax.jit(pixel_features, static_argnums=0)
+_SLOW_BATCH_SIZE = 16
 
 
 def encode_pixels(
@@ -114,7 +116,13 @@ def encode_pixels(
     if not devices:  # A CPU's devices share its cores.
         devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
     copies = itertools.cycle(jax.device_put(variables, device) for device in devices)
-    return map_batches(lambda x: _pixel_features(config, next(copies), x), batches, len(devices))
+    # A CPU gains nothing from more, and a single photo is padded to a whole batch.
+    is_slow = devices[0].platform == "cpu" and config.encoder.architecture != "small"
+    size = _SLOW_BATCH_SIZE if is_slow else BATCH_SIZE
+    batches = (part for batch in batches for part in in_batches(batch, size))
+    return map_batches(
+        lambda x: _pixel_features(config, next(copies), x), batches, len(devices), size
+    )
 
 
 @dataclass(frozen=True)

@@ -3,35 +3,31 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
-
-import numpy as np
 
 from jaxpriv import config as settings
 from jaxpriv._checkpoints import Checkpoints
 from jaxpriv._distributed import hosts
-from jaxpriv._io import in_bucket, locate, reaching, remove
+from jaxpriv._io import reaching, remove
 from jaxpriv._labelled import TRAIN, FeatureSet, LabelledSet, for_defence
-from jaxpriv._models.apply import fit_scaler, in_batches, standardise
-from jaxpriv._models.pretrained import check_variables, load_weights, resnet_variables
+from jaxpriv._models.apply import fit_scaler, standardise
 from jaxpriv._progress import Progress, collect_notes, log
 from jaxpriv._runs import AUDIT, REPORT, Run, open_run
 from jaxpriv._stats.limits import Limits
 from jaxpriv._training import loop
 from jaxpriv._training.devices import BatchSize, Devices, Hardware, scale
-from jaxpriv._training.stages import Stage, defence_stage, encoder_stage
-from jaxpriv._training.state import State
+from jaxpriv._training.stages import defence_stage
 from jaxpriv.audit import Audit
 from jaxpriv.audit._files import report_files
-from jaxpriv.config import Architecture, Config, Defence, Options, Preset, Schedule
+from jaxpriv.config import Config, Defence, Options, Preset, Schedule
 from jaxpriv.errors import JaxprivError
 from jaxpriv.pipeline import _certified as certified
 from jaxpriv.pipeline._audit import assess, check_auditable, unseen_rows
+from jaxpriv.pipeline._encoder import all_features, image_size, starting_from, train_encoder
 from jaxpriv.pipeline._erased import train_flow, tune_once
 from jaxpriv.pipeline._examples import Examples
-from jaxpriv.pipeline._model import Model, encode_pixels, load_model, read_weights, stored_decision
+from jaxpriv.pipeline._model import Model, load_model, read_weights, stored_decision
 from jaxpriv.pipeline._resume import FURTHER_TEST_PEOPLE, is_as_saved, start_or_resume
 from jaxpriv.release._erasure import reader_noise
 from jaxpriv.release._forecast import (
@@ -41,33 +37,6 @@ from jaxpriv.release._forecast import (
     look_ahead,
     with_test_people,
 )
-
-
-def _variables(source: str) -> dict[str, Any]:
-    if not (in_bucket(place := locate(source)) or place.is_dir()):
-        return resnet_variables(load_weights(source))
-    if "encoder" not in (weights := load_model(source).weights):
-        raise JaxprivError(f"{source} was trained on features, so it has no encoder to start from.")
-    return weights["encoder"]
-
-
-def architecture_of(source: str) -> Architecture:
-    """The encoder that a run folder, a safetensors file or a hub name holds weights for."""
-    blocks = _variables(source).get("params", {})
-    if "layer4_0" not in blocks:
-        return "small"
-    if "conv3" in blocks["layer4_0"]:
-        return "resnet50"
-    return "resnet34" if "layer1_2" in blocks else "resnet18"
-
-
-def start_from(source: str, state: State) -> State:
-    """The contrastive stage's first state, with the encoder's weights replaced."""
-    variables = _variables(source)
-    wanted = {"params": state.params["encoder"], "batch_stats": state.batch_stats}
-    check_variables(variables, wanted, f"The weights in {source} do not fit the encoder")
-    params = state.params | {"encoder": variables["params"]}
-    return state._replace(params=params, batch_stats=variables["batch_stats"])
 
 
 def stop_if_hopeless(run: Run, ahead: Outlook, limits: Limits) -> None:
@@ -194,9 +163,8 @@ def train(
         features, labels = examples.inputs, examples.labels
         if examples.preparation is not None:
             if not is_finished:
-                stage = encoder_stage(config, examples.inputs, labels)
-                weights["encoder"] = _train_encoder(config, stage, fit)
-            features = _encode(config, weights["encoder"], examples.inputs, devices, progress)
+                weights["encoder"] = train_encoder(config, examples.inputs, labels, fit)
+            features = all_features(config, weights["encoder"], examples.inputs, devices, progress)
         if not is_finished:
             weights["scaler"] = fit_scaler(features[labels.rows])
         scaled = standardise(weights["scaler"], features)
@@ -239,8 +207,8 @@ def _asked_for(
         preset or "quick", defence or settings.default_defence(bool(examples.targets))
     )
     on_images = examples.preparation is not None
-    if on_images and (init := options.get("init")) and not options.get("encoder"):
-        options = options | {"init": str(init), "encoder": architecture_of(str(init))}
+    if on_images and (init := options.get("init")):
+        config, options = starting_from(config, str(init)), options | {"init": str(init)}
     return settings.with_options(config, options, on_images=on_images)
 
 
@@ -266,12 +234,6 @@ def _limits(config: Config, labelled: LabelledSet) -> Limits | None:
         raise JaxprivError("`max_leak` limits the leak of a column: name one with `private`.")
     check_countable(labelled)
     return labelled.limits(defence.max_leak)
-
-
-def _train_encoder(config: Config, stage: Stage, fit: Callable[..., State]) -> dict[str, Any]:
-    init = config.encoder.init
-    state = fit(stage, start_from=None if init is None else functools.partial(start_from, init))
-    return {"params": state.params["encoder"], "batch_stats": state.batch_stats}
 
 
 def _fit_config(
@@ -306,6 +268,9 @@ def _fit_config(
             f"The settings ask for images of {encoder.image_size} pixels, but they were loaded at "
             f"{examples.preparation.size}. Pass size={encoder.image_size} to load_images."
         )
+    image_size(encoder, examples.preparation.size, None)
+    if encoder.architecture == "vit" and encoder.is_frozen and defence.traits.erases:
+        defence = defence.replace(feature_noise=reader_noise(rows, 2 * encoder.vit.width))
     flip = encoder.augmentation.flip
     encoder = encoder.replace(
         image_size=examples.preparation.size,
@@ -316,23 +281,3 @@ def _fit_config(
         schedule=fitted("encoder", encoder.schedule),
     )
     return config.replace(encoder=encoder, defence=defence)
-
-
-def _encode(
-    config: Config, variables: Any, images: np.ndarray, devices: Devices, progress: Progress | None
-) -> np.ndarray:
-    """The features of all images, of which each device encodes its share."""
-
-    def batches(rows: np.ndarray) -> Iterator[np.ndarray]:
-        done = 0
-        for some in in_batches(rows):
-            yield images[some]
-            done += len(some)
-            if progress is not None:
-                progress("Encoding", done, len(rows))
-
-    return hosts.map_rows(
-        lambda rows: encode_pixels(config, variables, batches(rows), hosts.own(devices)),
-        len(images),
-        devices,
-    )

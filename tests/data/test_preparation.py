@@ -99,5 +99,5 @@ def test_a_rotation_tag_is_not_lost_on_the_quick_path(picture):
 def test_what_cannot_be_read_says_why(picture, monkeypatch):
     assert "DICOM is not supported" in prepare_image(bytes(128) + b"DICM", Preparation(4))
     assert "truncated" in prepare_image(picture(0, (99, 99), "JPEG")[:-200], Preparation(4))
-    monkeypatch.setattr(preparation, "MAX_PIXELS", 100)
+    monkeypatch.setattr("jaxpriv.data.photos.MAX_PIXELS", 100)
     assert prepare_image(picture(), Preparation(4)) == "more than 100 pixels"

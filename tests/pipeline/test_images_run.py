@@ -13,10 +13,9 @@ from PIL import Image
 from jaxpriv import pipeline
 from jaxpriv._models import resnet
 from jaxpriv._training.loop import Stopped
-from jaxpriv._training.stages import synthetic_stage
 from jaxpriv.config import Augmentation, Schedule, preset
 from jaxpriv.errors import JaxprivError
-from jaxpriv.pipeline import _training as pretrained
+from jaxpriv.pipeline import _encoder
 from jaxpriv.pipeline._model import encode_pixels
 from jaxpriv.release import standalone
 
@@ -124,13 +123,10 @@ def test_a_bad_image_is_named_and_nothing_is_written(home, trained, tmp_path):
 
 
 def test_an_encoder_starts_from_another_run(trained):
-    config = CONFIG.replace(encoder=CONFIG.encoder.replace(image_size=8))
-    state = pretrained.start_from(
-        str(trained.folder), synthetic_stage("encoder", config, 16).init()
-    )
-    got = {"params": state.params["encoder"], "batch_stats": state.batch_stats}
+    config = _encoder.starting_from(preset("paper"), str(trained.folder))
+    got = _encoder.first_variables(config.encoder, (8, 8, 3))
     jax.tree.map(np.testing.assert_array_equal, got, trained.model.weights["encoder"])
-    assert pretrained.architecture_of(str(trained.folder)) == "small"
+    assert config.encoder.architecture == "small"
 
 
 @pytest.fixture(scope="module")

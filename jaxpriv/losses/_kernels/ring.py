@@ -128,7 +128,7 @@ class Classes:
         values = self.live(values)
         if not self.labels:
             return sum_over(values.sum(axis=0, keepdims=True), self.axis_name)
-        return self._by_label(values, jax.ops.segment_sum, jnp.add)
+        return self._by_label(values, _segment_sum, jnp.add)
 
     def count(self, like: Array) -> Array:
         return self.sum(jnp.ones_like(like, shape=(len(like), 1)))
@@ -177,6 +177,16 @@ class Classes:
             return jnp.where(found, merge(totals, their_table[at]), totals), None
 
         return host_visitors(visit, table[slots], (ordered, table), None, self.axis_name)[0]
+
+
+def _segment_sum(values: Array, slots: Array, num_segments: int) -> Array:
+    """Adding one row at a time drifts in a large class, so there a second sum corrects the first."""
+    add = functools.partial(jax.ops.segment_sum, segment_ids=slots, num_segments=num_segments)
+    totals = add(values)
+    if len(values) <= 2**12:
+        return totals
+    means = totals / jnp.maximum(add(jnp.ones_like(values[:, :1])), 1)
+    return totals + lax.stop_gradient(add(values - means[slots]))
 
 
 def _first_position(ordered: list[Array], labels: list[Array]) -> Array:
