@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 import jax
@@ -52,17 +53,24 @@ def map_batches(
 ) -> np.ndarray:
     """Applies a compiled function, of which ``ahead`` calls run while the next batch is read.
 
-    Short batches are padded, so one program serves every row whatever its neighbours.
+    Short batches are padded, so one program serves every row whatever its neighbours. The
+    function may return a future.
     """
     results: list[np.ndarray] = []
     running: collections.deque[tuple[Any, int]] = collections.deque()
+
+    def collect() -> None:
+        result, rows = running.popleft()
+        results.append(np.asarray(result.result() if isinstance(result, Future) else result)[:rows])
+
     for batch in batches:
         padding = [(0, size - len(batch))] + [(0, 0)] * (batch.ndim - 1)
         running.append((function(np.pad(batch, padding)), len(batch)))
         if len(running) > ahead:
-            result, rows = running.popleft()
-            results.append(np.asarray(result)[:rows])
-    return np.concatenate([*results, *(np.asarray(result)[:rows] for result, rows in running)])
+            collect()
+    while running:
+        collect()
+    return np.concatenate(results)
 
 
 def fit_scaler(features: np.ndarray) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ _LARGEST_CACHED_SIDE = 16
 _for_cpu: ContextVar[bool | None] = ContextVar("for_cpu", default=None)
 
 
-def _is_for_cpu() -> bool:
+def is_for_cpu() -> bool:
     return jax.default_backend() == "cpu" if _for_cpu.get() is None else bool(_for_cpu.get())
 
 
@@ -41,7 +41,7 @@ def on_any_platform(function: Callable[[Array], Array], x: Array) -> Array:
 
 def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
     """Cross-correlation with ``k // 2`` zeros on every side, as PyTorch's ResNets pad."""
-    size, on_cpu = len(kernel), _is_for_cpu()
+    size, on_cpu = len(kernel), is_for_cpu()
     # XLA's CPU convolution is a hundred times slower on a map that is smaller than its kernel.
     if on_cpu and (size == 1 or min(x.shape[1:3]) < size):
         windows = _windows(x, size, stride)
@@ -53,7 +53,7 @@ def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
 
 
 def _native(x: Maps, kernel: Array, stride: int) -> Maps:
-    size, on_cpu = len(kernel), _is_for_cpu()
+    size, on_cpu = len(kernel), is_for_cpu()
     padding = (size // 2, size // 2)
     if (size, stride) == (7, 2):
         # Three channels fill no vector unit. This is the same sum over 2 × 2 patches of pixels.

@@ -7,8 +7,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Real
 
-from jaxpriv._models.resnet import fold_patches
+from jaxpriv._models.resnet import fold_patches, is_for_cpu
 from jaxpriv.config import VitConfig
+
+Heads = Float[Array, "n tokens heads d"]
+
+
+def attend(query: Heads, key: Heads, value: Heads) -> Heads:
+    """JAX's attention, except on a CPU, where its layout costs three more transposes."""
+    if not is_for_cpu():
+        return jax.nn.dot_product_attention(query, key, value)
+    query, key, value = (
+        each.swapaxes(1, 2) for each in (query * query.shape[3] ** -0.5, key, value)
+    )
+    return (jax.nn.softmax(query @ key.mT) @ value).swapaxes(1, 2)
 
 
 class Block(nn.Module):
@@ -33,7 +45,7 @@ class Block(nn.Module):
 
         y, by_head = norm("norm1", x), (-1, tokens, settings.heads, width // settings.heads)
         query, key, value = (dense(name, y).reshape(by_head) for name in ("query", "key", "value"))
-        y = jax.nn.dot_product_attention(query, key, value).reshape(x.shape)
+        y = attend(query, key, value).reshape(x.shape)
         x += scaled("scale1", dense("out", y))
         y = dense("fc1", norm("norm2", x), settings.hidden)
         y = 0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))  # `nn.gelu`'s erfc is far slower on a CPU.

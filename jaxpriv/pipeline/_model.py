@@ -1,10 +1,12 @@
 """A trained run in use: whether it passed, inputs to templates, and templates to labels."""
 
+import functools
 import hashlib
 import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -106,7 +108,7 @@ def pixel_features(config: Config, variables: Any, pixels: jax.Array) -> jax.Arr
 
 
 _pixel_features = jax.jit(pixel_features, static_argnums=0)
-_SLOW_BATCH_SIZE = 16
+_SLOW_BATCH_SIZE = 8
 
 
 def encode_pixels(
@@ -116,13 +118,14 @@ def encode_pixels(
     if not devices:  # A CPU's devices share its cores.
         devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
     copies = itertools.cycle(jax.device_put(variables, device) for device in devices)
+    on_cpu = devices[0].platform == "cpu"
     # A CPU gains nothing from more, and a single photo is padded to a whole batch.
-    is_slow = devices[0].platform == "cpu" and config.encoder.architecture != "small"
-    size = _SLOW_BATCH_SIZE if is_slow else BATCH_SIZE
+    size = _SLOW_BATCH_SIZE if on_cpu and config.encoder.architecture != "small" else BATCH_SIZE
     batches = (part for batch in batches for part in in_batches(batch, size))
-    return map_batches(
-        lambda x: _pixel_features(config, next(copies), x), batches, len(devices), size
-    )
+    calls = max(len(devices), 2 * on_cpu)  # A second call uses the cores that one leaves idle.
+    with ThreadPoolExecutor(calls) as pool:
+        encode = functools.partial(pool.submit, _pixel_features, config)
+        return map_batches(lambda pixels: encode(next(copies), pixels), batches, calls, size)
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def test_every_device_encodes(monkeypatch):
     monkeypatch.setattr(model, "_pixel_features", features)
     batches = [np.full((3, 1), number) for number in range(6)]
     found = model.encode_pixels(preset(), np.ones(1), batches, jax.devices()[:4])
-    assert used == [*jax.devices()[:4], *jax.devices()[:2]]
+    assert sorted(device.id for device in used) == [0, 0, 1, 1, 2, 3]
     np.testing.assert_array_equal(found, np.concatenate(batches))
 
 
