@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 from jaxpriv.svm import PrivateSVC
-from jaxpriv.svm.sweep import load_task
+from jaxpriv.svm.tasks import load_images
 
 VALIDATION_SHARE = 0.2
 
@@ -25,9 +25,9 @@ def main() -> None:
         "--validation", action="store_true", help="Score a fifth of the training rows instead."
     )
     options = parser.parse_args()
-    task = load_task(options.data)
-    images, labels = task.train_images, task.train_labels
-    scored_images, scored_labels = task.test_images, task.test_labels
+    task = load_images(options.data)
+    images, labels = task.train_inputs, task.train_labels
+    scored_images, scored_labels = task.test_inputs, task.test_labels
     if options.validation:
         order = np.random.default_rng(0).permutation(len(labels))
         kept, held = np.split(order, [round((1 - VALIDATION_SHARE) * len(order))])

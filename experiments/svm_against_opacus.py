@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxpriv.svm import PrivateSVC
 from jaxpriv.svm._image_features import image_features
-from jaxpriv.svm.sweep import load_task
+from jaxpriv.svm.tasks import load_images
 
 EPSILON, DELTA = math.log(2), 1e-5
 Predict = Callable[[np.ndarray], np.ndarray]
@@ -99,9 +99,9 @@ def fit_opacus(images: np.ndarray, labels: np.ndarray, settings: Settings, cnn: 
 
 
 def measure(route: str, data: str, validation: bool, settings: Settings | None) -> None:
-    task = load_task(data)
-    images, labels = task.train_images, task.train_labels
-    scored, truth = task.test_images, task.test_labels
+    task = load_images(data)
+    images, labels = task.train_inputs, task.train_labels
+    scored, truth = task.test_inputs, task.test_labels
     if validation:
         kept, held = np.split(np.random.default_rng(0).permutation(len(labels)), [48_000])
         images, labels, scored, truth = images[kept], labels[kept], images[held], labels[held]

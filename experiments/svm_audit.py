@@ -2,13 +2,15 @@
 
 python experiments/svm_audit.py [--fits N]
 
-Each fit plants each of many records by a coin flip. The attacker knows them all, sees only the
-fitted model, and says that a record was present if its margin passes a threshold. The threshold is
-chosen on half of the fits and scored on the rest. The variants, with too little noise, must be
-caught.
+Each fit plants records by coin flips. The attacker knows them all, sees only the fitted model, and
+says that a record was absent if its coefficient is below a threshold. That is chosen on a
+third of the fits and scored on the rest. The variants, with too little noise, must be caught.
 
-Each record has a column to itself, so nothing else hides it, and it pulls one way at every step.
-The interval treats the records of one fit as independent trials, as their columns' noise is.
+With δ > 0 each of many records has a column to itself, where it pulls one way at every step. The
+interval treats the records of one fit as independent trials, as their columns' noise is. The claim
+that is tested is the one that `Budget` relies on, that the fit is a Gaussian mechanism, so the
+bound is on its μ and is stated as that mechanism's ε. With δ = 0 the bound is on ε itself, and
+there is one record in one column, which L1 clipping favours.
 """
 
 import argparse
@@ -20,7 +22,7 @@ import numpy as np
 from scipy import stats
 
 from jaxpriv.svm import PrivateSVC
-from jaxpriv.svm._mechanism import Mechanism
+from jaxpriv.svm._mechanism import Mechanism, gaussian_epsilon
 
 CONFIDENCE = 0.99
 
@@ -38,12 +40,10 @@ def weakened(factor: float) -> Iterator[None]:
 
 
 def margins(model: PrivateSVC, fits: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each planted record's margin in each fit, and whether it was there."""
-    rng = np.random.default_rng(0)
+    """Each planted record's coefficient in each fit, and whether it was there."""
     planted = np.eye(count)
-    # Rows at the origin keep the mean and the intercept still, whichever records are planted.
-    others, other_labels = np.zeros((2_000, count)), np.arange(2_000) % 2
-    present = rng.random((fits, count)) < 0.5
+    others, other_labels = np.zeros((2, count)), np.arange(2)
+    present = np.random.default_rng(0).random((fits, count)) < 0.5
     found = []
     for chosen in present:
         labels = np.concatenate([other_labels, np.ones(chosen.sum(), int)])
@@ -53,14 +53,17 @@ def margins(model: PrivateSVC, fits: int, count: int) -> tuple[np.ndarray, np.nd
 
 
 def bounds_on_epsilon(
-    scores: np.ndarray, present: np.ndarray, thresholds: np.ndarray, delta: float, level: float
+    scores: np.ndarray, present: np.ndarray, thresholds: np.ndarray, delta: float
 ) -> np.ndarray:
-    """Privacy means hits <= exp(ε) false alarms + δ. Both rates get Clopper-Pearson bounds."""
-    inside, outside, tail = scores[present], scores[~present], (1 - level) / 2
+    """From Clopper-Pearson bounds on the rates of hits and of false alarms."""
+    inside, outside, tail = scores[present], scores[~present], (1 - CONFIDENCE) / 2
     hits, alarms = ((side[:, None] > thresholds).sum(axis=0) for side in (inside, outside))
     least_hits = np.nan_to_num(stats.beta.ppf(tail, hits, len(inside) - hits + 1))
     most_alarms = np.nan_to_num(stats.beta.isf(tail, alarms + 1, len(outside) - alarms), nan=1)
-    return np.log(np.maximum((least_hits - delta) / most_alarms, 1))
+    if not delta:
+        return np.log(np.maximum(least_hits / most_alarms, 1))
+    mus = stats.norm.ppf(least_hits) - stats.norm.ppf(most_alarms)
+    return np.array([gaussian_epsilon(mu, delta) if mu > 0 else 0 for mu in mus])
 
 
 def audit(
@@ -69,22 +72,25 @@ def audit(
     """A lower bound on the true ε, at the stated confidence."""
     state = None if seed is None else np.random.RandomState(seed)
     model = PrivateSVC(epsilon, delta, classes=(0, 1), bounds=(-1, 1), random_state=state)
+    model.set_params(n_samples=10**6)  # Keeps the mean and the intercept still.
     with weakened(factor):
-        scores, present = margins(model, fits, 64 if delta else 4)  # L1 clipping favours few.
-    first, second = slice(fits // 2), slice(fits // 2, None)
+        scores, present = margins(model, fits, 64 if delta else 1)
+    # A record pulls hardest on a coefficient that is low, so absence is the easier to prove.
+    scores, present = -scores, ~present
+    first, second = slice(fits // 3), slice(fits // 3, None)
     candidates = np.quantile(scores[first], 1 - np.geomspace(0.8, 1e-3, 60))
-    tried = bounds_on_epsilon(scores[first], present[first], candidates, delta, 0.9999)
+    tried = bounds_on_epsilon(scores[first], present[first], candidates, delta)
     best = candidates[[tried.argmax()]]
-    return bounds_on_epsilon(scores[second], present[second], best, delta, CONFIDENCE).item()
+    return bounds_on_epsilon(scores[second], present[second], best, delta).item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fits", type=int, default=400)
+    parser.add_argument("--fits", type=int, default=400, help="20 times as many for pure ε.")
     fits = parser.parse_args().fits
     for epsilon, delta in (1.0, 1e-5), (3.0, 1e-5), (1.0, 0.0):
-        for factor in 1, 2, 4, 10:
-            found = audit(epsilon, delta, fits if delta else 4 * fits, factor)
+        for factor in 1, 2:
+            found = audit(epsilon, delta, fits if delta else 20 * fits, factor)
             verdict = "caught" if found > epsilon else "within the claim"
             print(
                 f"claimed ε = {epsilon:g}, δ = {delta:g}, noise / {factor}: "

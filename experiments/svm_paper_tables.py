@@ -15,7 +15,7 @@ from sklearn.model_selection import train_test_split
 
 from jaxpriv.svm import NoisyPixelSVC
 from jaxpriv.svm.inputs import KERNELS
-from jaxpriv.svm.sweep import load_task
+from jaxpriv.svm.tasks import load_images
 
 LN2 = math.log(2)
 # Linear and RBF. Table 1 is the rows for no noise and ln 2, but has 97.8 for the first number.
@@ -38,9 +38,9 @@ def main() -> None:
     parser.add_argument("--fits", type=int, default=1)
     options = parser.parse_args()
     if options.data:
-        task, white = load_task(options.data), 1
-        rows, labels = task.train_images.reshape(-1, 784) / 255, task.train_labels
-        test_rows, truth = task.test_images.reshape(-1, 784) / 255, task.test_labels
+        task, white = load_images(options.data), 1
+        rows, labels = task.train_inputs.reshape(-1, 784) / 255, task.train_labels
+        test_rows, truth = task.test_inputs.reshape(-1, 784) / 255, task.test_labels
     else:
         parts = train_test_split(*load_digits(return_X_y=True), test_size=0.2, random_state=0)
         (rows, test_rows, labels, truth), white = parts, 16

@@ -10,7 +10,10 @@ from matplotlib.figure import Figure
 from jaxpriv._report.page import fill_template
 from jaxpriv._report.wording import percent
 
-COLUMNS = "Method", "Kernel", "ε asked", "True ε per image", "δ", "Accuracy"
+
+def columns(figures: Mapping[str, Any]) -> tuple[str, ...]:
+    true_epsilon = f"True ε per {figures['unit']}"
+    return "Method", "Kernel", "ε asked", true_epsilon, "δ", "Accuracy", "Balanced"
 
 
 def amount(epsilon: float) -> str:
@@ -18,17 +21,18 @@ def amount(epsilon: float) -> str:
 
 
 def cells(fit: Mapping[str, Any]) -> tuple[str, ...]:
-    """One row under `COLUMNS`."""
-    accuracy = "not scored" if fit["accuracy"] is None else percent(fit["accuracy"])
+    """One row under `columns`."""
+    scores = fit["accuracy"], fit["balanced_accuracy"]
+    shown = ("not scored", "") if None in scores else map(percent, scores)
     epsilons = amount(fit["epsilon"]), amount(fit["image_epsilon"])
-    return fit["method"], fit["kernel"], *epsilons, f"{fit['delta']:g}", accuracy
+    return fit["method"], fit["kernel"], *epsilons, f"{fit['delta']:g}", *shown
 
 
 def spending(figures: Mapping[str, Any]) -> str:
     spent = figures["spent"]
     sentence = (
         f"The whole sweep spent ε = {amount(spent['epsilon'])} at δ = {spent['delta']:g}, for one "
-        f"image {spent['neighbours']}."
+        f"{figures['unit']} {spent['neighbours']}."
     )
     if figures["paper_rows"]:
         sentence += (
@@ -44,17 +48,19 @@ def cautions(figures: Mapping[str, Any]) -> Iterator[str]:
             "Noise per pixel is far weaker than its ε suggests, and does not protect the labels "
             "at all."
         )
-    yield (
-        "ε covers one image and not one person: someone who is in k images is covered by about k "
-        "times ε, and a larger δ."
-    )
+    item = figures["item"]
+    if figures["unit"] != "person":
+        yield (
+            f"ε covers one {item} and not one person: someone who is in k {item}s is covered by "
+            "about k times ε, and a larger δ. To cover people, name their column with --group."
+        )
     if not figures["test_rows"]:
         yield (
-            "Nothing was scored, since a score gives its test images away. If your test split may "
-            "be public, pass --public-test."
+            f"Nothing was scored, since a score gives its test {item}s away. If your test split "
+            "may be public, pass --public-test."
         )
     elif not figures["benchmark"]:
-        yield "The test images were declared public. No ε covers them."
+        yield f"The test {item}s were declared public. No ε covers them."
 
 
 _MAX_CONFUSED_CLASSES = 20
@@ -65,7 +71,7 @@ def render_svm_report(figures: Mapping[str, Any], noised: Sequence[Mapping[str, 
     return fill_template(
         "svm.html",
         **figures,
-        COLUMNS=COLUMNS,
+        columns=columns(figures),
         amount=amount,
         cells=cells,
         spending=spending(figures),
@@ -77,9 +83,10 @@ def render_svm_report(figures: Mapping[str, Any], noised: Sequence[Mapping[str, 
 
 
 def _plot(figures: Mapping[str, Any]) -> str:
-    """Accuracy against the true ε of an image, as an embedded SVG."""
+    """Accuracy against the true ε, as an embedded SVG."""
     figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="true ε per image", ylabel="test accuracy, %", ylim=(0, 102))
+    across = f"true ε per {figures['unit']}"
+    axes = figure.add_subplot(xlabel=across, ylabel="test accuracy, %", ylim=(0, 102))
     lines: dict[str, list[tuple[float, float]]] = {}
     for fit in figures["fits"]:
         point = fit["image_epsilon"], 100 * fit["accuracy"]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxpriv.cli._terminal import progress_bars
+from jaxpriv.errors import JaxprivError
 
 
 class Kernel(enum.StrEnum):
@@ -26,6 +27,10 @@ def svm(
         str | None,
         typer.Option(help="A folder or zip of images, an MNIST download or a TFDS name."),
     ] = None,
+    features: Annotated[
+        Path | None,
+        typer.Option(help="Embeddings, or a table of numbers, which may hold the labels too."),
+    ] = None,
     classes: Annotated[
         str | None,
         typer.Option(help="Every possible label, as in cat,dog. Your own data needs it."),
@@ -39,10 +44,22 @@ def svm(
     ),
     delta: Annotated[float, typer.Option(help="0 gives pure epsilon.")] = 1e-5,
     kernel: Annotated[Kernel, typer.Option(help="Of the private SVM.")] = Kernel.LINEAR,
+    class_weight: Annotated[
+        list[str] | None,
+        typer.Option(metavar="balanced|CLASS=X", help="Weigh the classes. Repeat for more."),
+    ] = None,
+    bounds: Annotated[
+        str | None,
+        typer.Option(metavar="LOW,HIGH", help="Public limits of --features. Default: -1e9,1e9."),
+    ] = None,
     labels: Annotated[
-        Path | None, typer.Option(help="A table whose first column names the images.")
+        Path | None, typer.Option(help="A table that describes the images or the features' rows.")
     ] = None,
     target: Annotated[str | None, typer.Option(help="The labels' column. Default: label.")] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(help="The column that tells people apart. Epsilon then covers a person."),
+    ] = None,
     public_test: Annotated[
         bool,
         typer.Option("--public-test", help="Declare the test split public, so that it is scored."),
@@ -58,24 +75,32 @@ def svm(
         bool, typer.Option("--skip-bad", help="Leave out images that cannot be read.")
     ] = False,
 ) -> None:
-    """Train differentially private SVMs on images, and report accuracy against epsilon."""
-    from jaxpriv.svm.sweep import train_on_images
+    """Train differentially private SVMs, and report accuracy against epsilon."""
+    from jaxpriv.svm.sweep import train_on_features, train_on_images
 
+    if features and (data or skip_bad or paper not in (None, Paper.OFF)):
+        raise JaxprivError("`features` cannot go with `data`, `paper` or `skip_bad`.")
+    if bounds and not features:
+        raise JaxprivError("`bounds` is only for `features`: those of images are known.")
     with progress_bars() as progress:
-        sweep = train_on_images(
-            data,
-            out,
-            classes=None if classes is None else _listed(classes),
-            epsilon=epsilon or (),
-            delta=delta,
-            kernel=kernel.value,
-            labels=labels,
-            target=target,
-            public_test=public_test,
-            paper=paper and paper.value,
-            skip_bad=skip_bad,
-            progress=progress,
-        )
+        options: dict[str, Any] = {
+            "classes": None if classes is None else _listed(classes),
+            "epsilon": epsilon or (),
+            "delta": delta,
+            "kernel": kernel.value,
+            "class_weight": _weights(class_weight) if class_weight else None,
+            "labels": labels,
+            "target": target,
+            "group": group,
+            "public_test": public_test,
+            "progress": progress,
+        }
+        if features:
+            limits = _bounds(bounds) if bounds else None
+            sweep = train_on_features(features, out, bounds=limits, **options)
+        else:
+            method = paper and paper.value
+            sweep = train_on_images(data, out, paper=method, skip_bad=skip_bad, **options)
     _print_summary(sweep.figures)
     typer.echo(f"Report: {out / 'report.html'}\nModels: {out / 'models.joblib'}")
 
@@ -84,13 +109,32 @@ def _listed(classes: str) -> list[str]:
     return [name.strip() for name in classes.split(",") if name.strip()]
 
 
+def _bounds(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise JaxprivError(f"`bounds` is LOW,HIGH, as in 0,100; got {text!r}.") from None
+    return low, high
+
+
+def _weights(texts: list[str]) -> dict[str, float] | str:
+    if texts == ["balanced"]:
+        return "balanced"
+    try:
+        return {name.strip(): float(x) for name, x in (text.rsplit("=", 1) for text in texts)}
+    except ValueError:
+        raise JaxprivError(
+            f"`class_weight` is either balanced, or CLASS=X for each class; got {' '.join(texts)}."
+        ) from None
+
+
 def _print_summary(figures: Mapping[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from jaxpriv._report.svm import COLUMNS, cautions, cells, spending
+    from jaxpriv._report.svm import cautions, cells, columns, spending
 
-    table = Table(*COLUMNS, box=None, pad_edge=False)
+    table = Table(*columns(figures), box=None, pad_edge=False)
     for fit in figures["fits"]:
         table.add_row(*cells(fit))
     console = Console(highlight=False, markup=False)

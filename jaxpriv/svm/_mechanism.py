@@ -23,10 +23,12 @@ from sklearn.utils import check_random_state
 
 from jaxpriv.errors import JaxprivError
 
+EXACT_LENGTH = 2**26
 ROW_LENGTH = 2**11
 # By Cauchy-Schwarz, no partial sum of a row times a column then reaches float32's 2**24.
 _COLUMN_LENGTH = 2**13 - 1
 _PEAK = 2**14
+WHOLE_SHARE = 2**24  # The weights of one person's rows add up to at most this.
 _BLOCK_VALUES = 2**17
 
 
@@ -37,7 +39,7 @@ def blocks(count: int, width: int, values: int = _BLOCK_VALUES) -> Iterator[slic
 
 
 def lengths(whole: np.ndarray, order: int = 2) -> np.ndarray:
-    """Each row's L1 or L2 norm, rounded up. Exact for norms up to 2**26."""
+    """Each row's L1 or L2 norm, rounded up. Exact for norms up to `EXACT_LENGTH`."""
     whole = whole.astype(np.float64, copy=False)
     if order == 1:
         return np.abs(whole).sum(axis=1)
@@ -236,6 +238,7 @@ class Mechanism:
         self.order = 2 if delta else 1
         self.releases: list[Release] = []
         self.left = Fraction(1)
+        self.other_epsilon = 0.0
         self._source = source
         self._strength = gaussian_mu(epsilon, delta) if delta and epsilon < math.inf else epsilon
 
@@ -244,6 +247,17 @@ class Mechanism:
         if self.order == 1:
             return math.sqrt(2) / (self._strength * share)
         return 1 / (self._strength * math.sqrt(share))
+
+    def spend(self, epsilon: float) -> None:
+        """Takes off a pure ε that pays for something other than noise."""
+        if self._strength < math.inf:
+            self._take(Fraction(epsilon) / Fraction(self._strength))
+            self.other_epsilon += epsilon
+
+    def _take(self, share: Fraction) -> None:
+        if not 0 < share <= self.left:
+            raise RuntimeError(f"A share of {float(share)} with {float(self.left)} left.")
+        self.left -= share
 
     def release(self, total: np.ndarray, sensitivity: int, share: float | Fraction) -> np.ndarray:
         """An int64 sum plus noise, as floats. One record moves it by at most ``sensitivity``."""
@@ -255,9 +269,7 @@ class Mechanism:
     ) -> Iterator[np.ndarray]:
         """Spends a share on the noise for ``count`` sums, each of which may follow the last."""
         share = Fraction(share)
-        if not 0 < share <= self.left:
-            raise RuntimeError(f"A share of {float(share)} with {float(self.left)} left.")
-        self.left -= share
+        self._take(share)
         if self._strength == math.inf:
             return (np.zeros(shape, np.int64) for _ in range(count))
         power = (sensitivity / Fraction(self._strength)) ** self.order * count / share

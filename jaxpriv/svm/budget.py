@@ -20,7 +20,7 @@ class Budget:
     Clones and threads share the ledger. A copy in another process cannot, so it refuses every fit.
 
     Args:
-        epsilon: The limit for one record, added or removed.
+        epsilon: The limit for one record, or with ``groups`` one person, added or removed.
         delta: The δ at which the fits are added up. With 0, only fits with ``delta=0`` are allowed.
     """
 
@@ -28,6 +28,7 @@ class Budget:
         check_guarantee(epsilon, delta)
         self.epsilon, self.delta = float(epsilon), float(delta)
         self._pure = self._mu = 0.0
+        self._unit: str | None = None
         self._process: int | None = os.getpid()
 
     @property
@@ -35,8 +36,8 @@ class Budget:
         """The ε of all fits so far, at this budget's δ."""
         return self._pure + gaussian_epsilon(self._mu, self.delta)
 
-    def charge(self, epsilon: float, delta: float) -> None:
-        """Records a fit, or raises `JaxprivError` and records nothing."""
+    def charge(self, epsilon: float, delta: float, unit: str = "record") -> None:
+        """Records a fit that covers one ``unit``, or raises `JaxprivError` and records nothing."""
         check_guarantee(epsilon, delta)
         if self._process != os.getpid():
             raise JaxprivError(
@@ -48,6 +49,11 @@ class Budget:
         if delta and not self.delta:
             raise JaxprivError(f"A budget with delta=0 cannot pay for a fit with delta={delta:g}.")
         with _ONE_PROCESS:
+            if self._unit not in (None, unit):
+                raise JaxprivError(
+                    f"This fit covers a {unit}, and the budget's earlier ones a {self._unit}, so "
+                    "they do not add up. Pass the same groups to all of them, or to none."
+                )
             pure, mu = self._pure, self._mu
             if delta:
                 mu = math.hypot(mu, gaussian_mu(epsilon, delta))
@@ -61,7 +67,7 @@ class Budget:
                     f"This fit would overspend the budget: it takes the total from epsilon "
                     f"{self.spent:.4g} to {total:.4g}, and the limit is {self.epsilon:.4g}."
                 )
-            self._pure, self._mu = pure, mu
+            self._pure, self._mu, self._unit = pure, mu, unit
 
     def __copy__(self) -> Self:
         return self

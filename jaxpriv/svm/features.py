@@ -59,9 +59,9 @@ class FeatureMap:
         return self._map(self.bounds.low[None]).shape[1]
 
     @property
-    def radius(self) -> float:
-        """No row of features is longer than this."""
-        return math.sqrt(len(self.bounds.low)) if self.only_scales else 1.0
+    def radius(self) -> float | None:
+        """The length of each row of features, if that is known."""
+        return None if self.only_scales else 1.0
 
     def __call__(self, rows: np.ndarray, spare_columns: int = 0) -> np.ndarray:
         """float32 features, followed by columns of zeros."""
@@ -81,11 +81,12 @@ class FeatureMap:
         """A linear model of the features, as one of `reported`."""
         if not self.only_scales:
             return coef, intercept
-        low, high = self.bounds
-        coef = coef * 2 / (high - low)
-        return coef, intercept - coef @ ((low + high) / 2)
+        coef = coef / self.bounds.reach
+        return coef, intercept - coef @ self.bounds.origin
 
     def _map(self, rows: np.ndarray) -> np.ndarray:
+        if self.only_scales:
+            return (self.bounds.clip(rows) - self.bounds.origin) / self.bounds.reach
         values = self.bounds.scale(rows)
         if self.image_shape:
             from jaxpriv.svm._image_features import image_features
@@ -93,7 +94,7 @@ class FeatureMap:
             images = values.astype(np.float32).reshape(-1, *self.image_shape)
             values = image_features(images, self.coarse)
         if self.frequencies is None:
-            return values if self.image_shape else 2 * values - 1
+            return values
         # Whole numbers and a table, so that no row's rounding depends on the others.
         whole = np.rint(values * _VALUE_STEPS, dtype=np.float64) @ self.frequencies
         turns = math.sqrt(2 * self.gamma) / (2 * np.pi * _VALUE_STEPS * _FREQUENCY_STEPS)

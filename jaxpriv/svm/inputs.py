@@ -1,7 +1,7 @@
 """Checks of the rows, and of the public facts that the user declares about them."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxpriv.errors import JaxprivError
 
-# Within these, every norm stays below the 2**26 up to which `grid` is exact.
+# Within these, every norm stays below `EXACT_LENGTH`.
 MAX_CLASSES, MAX_FEATURES = 1_000, 100_000
 KERNELS = ("linear", "rbf")
 
@@ -38,6 +38,15 @@ class Bounds(NamedTuple):
         if not (np.abs([low, high]).max() < 1e300 and (low < high).all()):
             raise JaxprivError(f"bounds must be finite, with low below high; got {bounds!r}.")
         return cls(low, high)
+
+    @property
+    def origin(self) -> np.ndarray:
+        """Where the values are first taken to lie. Loose bounds are mostly loose away from 0."""
+        return np.where((self.low <= 0) & (self.high >= 0), 0, (self.low + self.high) / 2)
+
+    @property
+    def reach(self) -> np.ndarray:
+        return np.maximum(self.high - self.origin, self.origin - self.low)
 
     def clip(self, rows: np.ndarray) -> np.ndarray:
         return np.clip(rows, self.low, self.high)
@@ -94,6 +103,37 @@ def training_rows(
             f"classes={classes.tolist()!r:.200}."
         )
     return rows, codes
+
+
+def rows_of_each_person(groups: Any, rows: int) -> np.ndarray:
+    """For each row, how many have its group."""
+    if groups is None:
+        return np.ones(rows, np.int64)
+    import pandas as pd
+
+    people = np.asarray(groups, None if hasattr(groups, "dtype") else object)
+    if people.shape != (rows,):
+        raise JaxprivError(f"groups must have shape ({rows},), one per row; got {people.shape}.")
+    if ((codes := pd.factorize(people)[0]) < 0).any():
+        raise JaxprivError(f"Row {codes.argmin()} has no group, so nobody knows whose it is.")
+    return np.bincount(codes)[codes]
+
+
+def declared_weights(class_weight: Any, classes: np.ndarray) -> np.ndarray | None:
+    """A weight for each class, or None if they are to be balanced."""
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return None
+    given = {} if class_weight is None else class_weight
+    if isinstance(given, Mapping) and set(given) <= set(classes.tolist()):
+        weights = [given.get(label, 1) for label in classes.tolist()]
+        if all(isinstance(w, numbers.Real) and 0 <= float(w) < np.inf for w in weights) and any(
+            weights
+        ):
+            return np.array(weights, float)
+    raise JaxprivError(
+        "class_weight must be None, 'balanced', or a dict from some of the classes to weights that "
+        f"are finite and not negative; got {class_weight!r:.200}."
+    )
 
 
 def new_rows(estimator: BaseEstimator, rows: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 import dp_accounting
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -121,6 +122,112 @@ def test_bad_input_is_one_message_and_no_folder(run):
         "--epsilon nan": "epsilon",
         "--epsilon inf": "not be private",
         "--delta 1": "delta",
+    }.items():
+        status, printed = run(options)
+        assert status == 2 and cause in printed, options
+        assert not Path("svm").exists()
+
+
+TABLE = "--features table.csv --classes no,yes --target ill"
+
+
+@pytest.fixture
+def table(run):
+    """1,500 people with two rows each. One in ten is ill, which a small column tells."""
+    rng = np.random.default_rng(0)
+    ill = np.repeat(rng.random(1_500) < 0.1, 2)
+    frame = pd.DataFrame(
+        {
+            "id": [f"secret{row}" for row in range(3_000)],
+            "pay": rng.integers(10_000, 90_000, 3_000),
+            "ill": np.where(ill, "yes", "no"),
+            "dose": (0.01 * (rng.normal(size=3_000) + 2 * ill)).round(5),
+            "smokes": rng.random(3_000) < 0.3,
+            "patient": np.arange(3_000) // 2,
+            "split": np.where(np.arange(3_000) < 2_200, "train", "test"),
+        }
+    )
+    frame.to_csv("table.csv", index=False)
+    return frame
+
+
+@pytest.mark.parametrize("form", [{}, {"sep": ";", "decimal": ","}])
+def test_one_table_holds_features_labels_and_people(run, table, form):
+    table.to_csv("table.csv", **form)
+    status, printed = run(
+        f"{TABLE} --group patient --class-weight balanced --public-test --epsilon 8"
+    )
+    figures, page = results()
+    assert status == 0 and figures["features"] == ["pay", "dose", "smokes"]
+    assert figures["unit"] == "person" and figures["fits"][0]["balanced_accuracy"] > 0.75
+    for text in printed, page:
+        assert "for one person added or removed" in text and "not one person" not in text
+    assert "secret" not in page and "image" not in printed and figures["train_rows"] is None
+    model = joblib.load("svm/models.joblib")[8.0]
+    assert model.unit_ == "person"
+    assert model.predict([[5e4, -0.01, 0], [5e4, 0.03, 0]]).tolist() == ["no", "yes"]
+
+
+def test_embeddings_take_their_labels_from_a_table(run, table):
+    np.save("rows.npy", table[["pay", "dose"]].to_numpy())
+    options = "--features rows.npy --labels table.csv --target ill --classes no,yes --public-test"
+    status, printed = run(f"{options} --delta 0 --epsilon 8 --class-weight yes=9 --bounds=-1,8e4")
+    figures, _ = results()
+    assert status == 0 and "one row and not one person" in printed and "Clipped" in printed
+    assert figures["class_weight"] == {"yes": 9} and figures["fits"][0]["balanced_accuracy"] > 0.75
+
+
+@pytest.mark.parametrize(("options", "unit"), [("", "person"), ("--paper image", "image")])
+def test_celebas_identities_load_by_themselves(run, options, unit):
+    Path("celeba/img_align_celeba").mkdir(parents=True)
+    names = [f"{index:06}.jpg" for index in range(1, 25)]
+    for name in names:
+        Image.new("RGB", (178, 218)).save(f"celeba/img_align_celeba/{name}")
+    for file, head, value in (
+        ("list_attr_celeba", "24\nMale\n", lambda i: i % 2 * 2 - 1),
+        ("identity_CelebA", "", lambda i: i // 2),
+        ("list_eval_partition", "", lambda i: i // 8),
+    ):
+        lines = "".join(f"{name} {value(i)}\n" for i, name in enumerate(names))
+        Path(f"celeba/{file}.txt").write_text(head + lines)
+    assert run(f"--data celeba --target Male --classes=-1,1 --public-test {options}")[0] == 0
+    assert results()[0]["unit"] == unit
+    assert (joblib.load("svm/models.joblib")[1.0].unit_ == "person") == (unit == "person")
+
+
+def test_bad_features_are_one_message_and_no_folder(run, table):
+    np.save("rows.npy", np.ones((5, 2)))
+    table.assign(patient=table.patient % 700).to_csv("shared.csv")
+    table.assign(town="Oslo").to_csv("words.csv")
+    table.assign(dose=table.dose.mask(table.index == 7)).to_csv("gap.csv")
+    table.assign(pay="1,234").to_csv("comma.csv")
+    table.rename(columns={"pay": "dose"}).to_csv("twice.csv")
+    table[["id", "ill"]].to_csv("labels.csv")
+    table[["id", "dose"]].assign(ill=1).to_csv("both.csv")
+    for options, cause in {
+        "--features table.csv --target ill": "--classes",
+        "--features table.csv --classes no,yes": "no column 'label'",
+        f"{TABLE} --classes no,maybe": "'yes', which is not in --classes",
+        f"{TABLE} --group person": "no column 'person'",
+        f"{TABLE} --features shared.csv --group patient": "more than one split",
+        f"{TABLE} --features words.csv": "line 2: 'town' is 'Oslo', not a number",
+        f"{TABLE} --features gap.csv": "line 9: 'dose' is ''",
+        f"{TABLE} --features comma.csv": "'1,234'",
+        f"{TABLE} --features twice.csv": "more than one column 'dose'",
+        f"{TABLE} --features labels.csv": "no column of features",
+        f"{TABLE} --features both.csv --labels labels.csv": "must not be a feature",
+        f"{TABLE} --features absent.csv": "absent.csv",
+        f"{TABLE} --features rows.npy": "--labels",
+        f"{TABLE} --features rows.npy --labels table.csv": "5 rows",
+        f"{TABLE} --data photos": "cannot go with --data",
+        f"{TABLE} --kernel rbf": "--bounds",
+        f"{TABLE} --bounds 1": "LOW,HIGH",
+        f"{TABLE} --bounds 1,0": "low below high",
+        f"{TABLE} --class-weight heavy": "CLASS=X",
+        f"{TABLE} --class-weight maybe=2": "some of the classes",
+        f"{TABLE} --class-weight yes=-1": "not negative",
+        "--bounds 0,1": "only for --features",
+        "--group odd --paper image": "cannot go with --group",
     }.items():
         status, printed = run(options)
         assert status == 2 and cause in printed, options

@@ -95,3 +95,10 @@ def test_a_refused_fit_costs_nothing(settings, cause):
     with pytest.raises(JaxprivError, match=cause):
         svm(budget := Budget(9, 0), **settings).fit(X, Y)
     assert budget.spent == 0
+
+
+def test_fits_for_people_and_for_records_do_not_add_up():
+    model = svm(budget := Budget(9)).fit(X, Y, groups=np.arange(30) // 3)
+    with pytest.raises(JaxprivError, match="same groups"):
+        model.fit(X, Y)
+    assert budget.spent == pytest.approx(1, rel=1e-5)

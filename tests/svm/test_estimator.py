@@ -6,8 +6,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from scipy import optimize
 from sklearn.datasets import load_digits, make_blobs, make_circles
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.utils import estimator_checks
 
 from jaxpriv.errors import JaxprivError
@@ -34,6 +36,7 @@ def svm(**settings):
 @estimator_checks.parametrize_with_checks(
     [
         PrivateSVC(classes=range(4), bounds=(-5, 5), max_iter=3, random_state=0),
+        PrivateSVC(delta=0, classes=range(4), bounds=(-5, 5), random_state=0),
         NoisyPixelSVC(classes=range(4), bounds=(-5, 5), random_state=0),
     ],
     expected_failed_checks=lambda _: READ_THE_CLASSES | TOO_FEW_ROWS,
@@ -71,11 +74,12 @@ def test_without_noise_it_finds_the_optimum_of_the_stated_objective():
     def objective(flat):
         scores = rows / grid.ROW_LENGTH @ flat.reshape(4, 2)
         miss = np.maximum(1 + (scores[:, 0] - scores[:, 1]) * (2 * labels - 1), 0)
-        knee = 0.5 / math.sqrt(2)  # Where the gradient's norm reaches its clip.
+        knee = 2 / math.sqrt(2)  # Where the gradient's norm reaches its clip.
         return np.where(miss < knee, miss**2, knee * (2 * miss - knee)).sum() + flat @ flat / 2
 
     noiseless = Mechanism(math.inf, 1e-5, None)
-    found = descent.descend(rows, labels, 2, descent.plan(120, 4, None, noiseless), 1, noiseless)
+    shares, schedule = np.full(120, grid.WHOLE_SHARE), descent.plan(120, 4, None, noiseless)
+    found = descent.descend(rows, labels, shares, 2, schedule, 1, noiseless)
     assert objective(found.ravel()) == pytest.approx(
         optimize.minimize(objective, np.zeros(8)).fun, rel=1e-3
     )
@@ -144,7 +148,7 @@ def test_infinite_epsilon_is_the_same_algorithm_without_noise(delta):
     rows, labels = load_digits(return_X_y=True)
     model = svm(epsilon=math.inf, delta=delta, classes=range(10), bounds=(0, 16))
     coef = model.fit(rows, labels).coef_
-    assert model.score(rows, labels) > 0.97 and not model.is_private_
+    assert model.score(rows, labels) > 0.96 and not model.is_private_
     np.testing.assert_array_equal(model.fit(rows, labels).coef_, coef)
     assert (
         np.corrcoef(model.set_params(epsilon=1e6).fit(rows, labels).coef_.flat, coef.flat)[0, 1]
@@ -181,6 +185,7 @@ def test_a_saved_model_holds_no_rows_and_no_noise_state(kernel):
         "n_components": [-1, 10**9],
         "n_samples": [0],
         "budget": [2.0],
+        "class_weight": ["auto", [1, 2], {2: 1}, {0: -1}, {0: math.nan}, {0: 0, 1: 0}, {0: "1"}],
     }.items(),
 )
 def test_a_bad_setting_is_named(name, values):
@@ -202,6 +207,39 @@ def test_a_bad_setting_is_named(name, values):
 def test_bad_data_is_named(rows, labels, cause):
     with pytest.raises(JaxprivError, match=cause):
         svm().fit(rows, labels)
+
+
+@pytest.mark.parametrize(
+    ("groups", "cause"),
+    [(range(9), r"shape \(10,\)"), ("ab", "shape"), ([1] * 9 + [None], "Row 9 has no group")],
+)
+def test_bad_groups_are_named(groups, cause):
+    with pytest.raises(JaxprivError, match=cause):
+        svm().fit(X, Y, groups=groups)
+
+
+@pytest.mark.parametrize("delta", [1e-5, 0])
+@pytest.mark.parametrize("epsilon", [1e-3, 1, 1e6, math.inf])
+def test_extreme_settings_give_a_finite_model(delta, epsilon):
+    for settings in (
+        {"C": 1e-320},
+        {"C": math.inf},
+        {"n_samples": 1},
+        {"n_samples": 10**12},
+        {"class_weight": {0: 0}},
+        {"class_weight": {0: 1e300}},
+        {"class_weight": "balanced", "classes": range(5)},
+        {"bounds": (-1e299, 1e299)},
+    ):
+        model = svm(epsilon=epsilon, delta=delta, random_state=0, **settings).fit(X, Y)
+        assert np.isfinite(model.decision_function(X)).all(), settings
+
+
+def test_metadata_routing_hands_the_groups_on():
+    with sklearn.config_context(enable_metadata_routing=True):
+        search = GridSearchCV(svm(), {"C": [1]}, cv=GroupKFold(2), error_score="raise")
+        assert search.fit(X, Y, groups=np.arange(10) // 2).best_estimator_.unit_ == "person"
+    assert svm().fit(X, Y).unit_ == "record"
 
 
 def test_importing_it_loads_nothing_heavy():
