@@ -29,22 +29,22 @@ MODELS = [
 ]
 
 
-def peer(name: str) -> Callable[[np.ndarray], np.ndarray]:
+def peer(name: str, device: str = "cpu") -> Callable[[np.ndarray], np.ndarray]:
     model, facts = transformers.AutoModel.from_pretrained(name).eval(), load_facts(name)
+    forward = model if device == "cpu" else torch.compile(model.to(device), dynamic=False)
     mean, deviation = (
-        torch.tensor(facts[key])[:, None, None] for key in ("image_mean", "image_std")
+        torch.tensor(facts[key], device=device)[:, None, None] for key in ("image_mean", "image_std")
     )
     options = {"interpolate_pos_encoding": True} if facts["model_type"] == "vit" else {}
 
     @torch.inference_mode()
     def encode(pixels: np.ndarray) -> np.ndarray:
-        found = model(
-            (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - mean) / deviation, **options
-        )
+        images = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2)
+        found = forward((images / 255 - mean) / deviation, **options)
         if facts["model_type"] == "resnet":
-            return found.pooler_output.flatten(1).numpy()
+            return found.pooler_output.flatten(1).cpu().numpy()
         tokens, first = found.last_hidden_state, 1 + facts.get("num_register_tokens", 0)
-        return torch.cat([tokens[:, 0], tokens[:, first:].mean(1)], 1).numpy()
+        return torch.cat([tokens[:, 0], tokens[:, first:].mean(1)], 1).cpu().numpy()
 
     return encode
 

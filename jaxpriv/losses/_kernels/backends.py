@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxpriv.losses._kernels import panels, ring, xla
+from jaxpriv.losses._kernels.pair import Pair
 from jaxpriv.losses._kernels.tile import Rows, Terms, Tile, Tree
 
 # The last two run a fused kernel in Pallas's interpreter, on any machine and very slowly.
@@ -23,6 +24,7 @@ MEASURED_CARD = "NVIDIA H100"
 MEASURED_JAX = (0, 11, 2)
 MEASURED_ROWS = 8192  # And more. At 1,024 XLA was the faster.
 MEASURED_WIDTHS = range(65, 129)  # The kernel pads all of these to 128.
+WIDEST_NARROW_ROW = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +44,16 @@ def reduce_pairs(
     as `kept`.
     """
     rows = ring.varying_like(rows, rows)
-    fused = _fused_kernel(placement.backend, tile, rows)
+    is_fused = _is_fused(placement.backend, rows, None)
+    # Two gradients at once spill registers.
+    is_fused &= placement.backend != "auto" or len(tile.outputs(rows).weighted) <= 1
     names: frozenset[str] = frozenset()
-    if keep and fused is None:
+    if keep and not is_fused:
         names = xla.worth_keeping(rows, rows.size * ring.device_count(placement.axis_name))
 
     def meet(visitors: Rows | None, known: Tree) -> tuple[Terms, Tree]:
-        if fused is not None:
-            return fused(tile, rows, visitors), None
+        if is_fused:
+            return _fused(placement.backend, _Job(tile, False), rows, visitors), None
         if visitors is None:
             return xla.reduce_pairs(tile, rows, names, known)
         totals, _, known = panels.reduce_across(tile, rows, visitors, names, known)
@@ -65,9 +69,10 @@ def reduce_pairs(
     return totals, (kept_own, kept_visits)
 
 
-def has_whole_rows(placement: Placement) -> bool:
-    """Whether `reduce_across` would meet all the columns in each of XLA's panels."""
-    return placement.backend in ("auto", "xla") and ring.device_count(placement.axis_name) == 1
+def has_whole_rows(placement: Placement, rows: Rows, columns: Rows) -> bool:
+    """Whether `reduce_across` would meet all the columns in each of XLA's own panels."""
+    is_alone = ring.device_count(placement.axis_name) == 1
+    return is_alone and not _is_fused(placement.backend, rows, columns)
 
 
 def reduce_across(
@@ -76,88 +81,121 @@ def reduce_across(
     """Totals a symmetric `tile` between two batches, for this device's rows and for its columns.
 
     The columns' weighted totals are transposed. The last result saves work when a later pass gets
-    it as `kept`. No fused kernel has been timed on this, so `"auto"` takes none.
+    it as `kept`.
     """
     rows, columns = ring.varying_like((rows, columns), (rows, columns))
-    if has_whole_rows(placement):
+    if has_whole_rows(placement, rows, columns):
         keep = xla.worth_keeping(rows, columns.size) if kept is None else frozenset()
         return panels.reduce_across(tile, rows, columns, keep, kept)
-    fused = None if placement.backend == "auto" else _fused_kernel(placement.backend, tile, rows)
 
     def meet(visitors: Rows) -> tuple[Terms, Terms]:
-        if fused is None:
-            return panels.reduce_across(tile, rows, visitors, frozenset(), None)[:2]
-        return fused(tile, rows, visitors), xla.turned(fused(tile, visitors, rows))
+        if _is_fused(placement.backend, rows, columns):
+            return _fused(placement.backend, _Job(tile, True), rows, visitors)
+        return _Job(tile, True).walk(Pair, rows, visitors)
 
     if ring.device_count(placement.axis_name) == 1:
         return *meet(columns), None
     return *ring.exchange(meet, tile.merge, columns, placement.axis_name), None
 
 
-def _fused_kernel(backend: Backend, tile: Tile, rows: Rows) -> Callable[..., Terms] | None:
-    """The function that runs a fused kernel, or None for XLA. Pallas is slow to import."""
-    if backend == "xla" or (
-        backend == "auto" and not _measured_faster(tile, rows, jax.local_devices()[0].device_kind)
-    ):
-        return None
-    from jaxpriv.losses._kernels import gpu, tpu
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A block's totals over its visitors or else over itself, and with `both` theirs too."""
 
-    if backend in ("interpret_gpu", "interpret_tpu"):
-        kernel = gpu if backend == "interpret_gpu" else tpu
-        if reason := kernel.obstacle(rows):
-            raise ValueError(f"backend={backend!r} {reason}")
-        return functools.partial(_interpret, kernel)
+    tile: Tile
+    both: bool
 
-    def on(kernel: Any) -> Callable[..., Terms]:
-        reason = "runs on Hopper GPUs and on TPUs only" if kernel is None else kernel.obstacle(rows)
-        if not reason:
-            return kernel.reduce_pairs
-        return _with_xla if backend == "auto" else functools.partial(_refuse, reason)
+    def walk(self, kind: type[Pair], rows: Rows, visitors: Rows | None) -> Tree:
+        """With XLA's walkers."""
+        if visitors is None:
+            return xla.reduce_pairs(self.tile, rows, frozenset(), None, kind)[0]
+        tile = dataclasses.replace(self.tile, one_sided=self.tile.one_sided or not self.both)
+        totals = panels.reduce_across(tile, rows, visitors, frozenset(), None, kind)
+        return totals[:2] if self.both else totals[0]
 
-    # A machine without a GPU may be exporting for one.
-    is_other_gpu = getattr(jax.local_devices()[0], "compute_capability", "9.0") != "9.0"
-    branches = {"cuda": on(None if is_other_gpu else gpu), "default": on(None)}
-    if backend == "pallas":
-        branches["tpu"] = on(tpu)
-    return lambda tile, *blocks: lax.platform_dependent(
-        *blocks, **{name: functools.partial(run, tile) for name, run in branches.items()}
-    )
+    def stream(self, kernel: Callable[..., Terms], rows: Rows, visitors: Rows | None) -> Tree:
+        """With a kernel that totals the rows alone."""
+        tile, totals = self.tile, kernel(self.tile, rows, visitors)
+        if not self.both:
+            return totals
+        if tile.one_sided:
+            if not totals.weighted:
+                return totals, Terms({}, {})
+            tile = Tile(lambda *inputs: self.tile.terms(*inputs)._replace(scalars={}))
+        return totals, xla.turned(kernel(tile, visitors, rows))
 
 
-def _measured_faster(tile: Tile, rows: Rows, card: str) -> bool:
+def _is_fused(backend: Backend, rows: Rows, columns: Rows | None) -> bool:
+    if backend != "auto":
+        return backend != "xla"
     widths = [matrix.shape[1] for matrix in rows.matrices.values()]
     return (
-        card.startswith(MEASURED_CARD)
+        jax.local_devices()[0].device_kind.startswith(MEASURED_CARD)
         and jax.__version_info__[:3] == MEASURED_JAX
         and rows.size >= MEASURED_ROWS
         and bool(widths)
         and all(width in MEASURED_WIDTHS for width in widths)
-        and len(tile.outputs(rows).weighted) <= 1  # Two gradients at once spill registers.
     )
 
 
-def _with_xla(tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
-    if visitors is None:
-        return xla.reduce_pairs(tile, rows, frozenset(), None)[0]
-    return panels.reduce_across(tile, rows, visitors, frozenset(), None)[0]
+def _on_gpu(job: _Job, rows: Rows, interpret: bool) -> tuple[Callable, str | None]:
+    """The kernel that suits these rows, and why it cannot take them, if it cannot."""
+    from jaxpriv.losses._kernels import gpu, gpu_wide  # Pallas is slow to import.
+
+    is_wide = any(matrix.shape[1] > WIDEST_NARROW_ROW for matrix in rows.matrices.values())
+    if is_wide and not ((reason := gpu_wide.obstacle(rows)) and not gpu.obstacle(rows)):
+        kind = gpu_wide.InterpretedPair if interpret else gpu_wide.Pair
+        return functools.partial(job.walk, kind), reason
+    kernel = functools.partial(gpu.reduce_pairs, interpret=interpret)
+    return functools.partial(job.stream, kernel), gpu.obstacle(rows)
+
+
+def _on_tpu(job: _Job, rows: Rows, interpret: bool) -> tuple[Callable, str | None]:
+    from jaxpriv.losses._kernels import tpu
+
+    kernel = functools.partial(tpu.reduce_pairs, interpret=interpret)
+    return functools.partial(job.stream, kernel), tpu.obstacle(rows)
+
+
+def _fused(backend: Backend, job: _Job, rows: Rows, visitors: Rows | None) -> Tree:
+    """Does the job with a fused kernel. Where there is none, `"auto"` takes XLA."""
+    plain = functools.partial(job.walk, Pair)
+    if backend in ("interpret_gpu", "interpret_tpu"):
+        run, reason = (_on_gpu if backend == "interpret_gpu" else _on_tpu)(job, rows, True)
+        if reason:
+            raise ValueError(f"backend={backend!r} {reason}")
+        return _interpret(run, plain, rows, visitors)
+
+    def branch(run: Callable, reason: str | None) -> Callable:
+        if not reason:
+            return run
+        return plain if backend == "auto" else functools.partial(_refuse, reason, plain)
+
+    branches = {"default": branch(plain, "runs on Hopper GPUs and on TPUs only")}
+    # A machine without a GPU may be exporting for one.
+    if getattr(jax.local_devices()[0], "compute_capability", "9.0") == "9.0":
+        branches["cuda"] = branch(*_on_gpu(job, rows, False))
+    if backend == "pallas":
+        branches["tpu"] = branch(*_on_tpu(job, rows, False))
+    return lax.platform_dependent(rows, visitors, **branches)
 
 
 _INTERPRETER = threading.Lock()
 
 
-def _interpret(kernel: Any, tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
+def _interpret(run: Callable, plain: Callable, rows: Rows, visitors: Rows | None) -> Tree:
     """Interprets one device's call at a time.
 
     Left to themselves the interpreters make the devices wait for each other, which deadlocks
     with a collective that one of them has entered first.
     """
-    run = jax.jit(functools.partial(kernel.reduce_pairs, tile, interpret=True))
+    run = jax.jit(run)
 
     def alone(*blocks: Tree) -> Terms:
         with _INTERPRETER:
             return jax.device_get(run(*jax.device_get(blocks)))
 
-    shapes = jax.eval_shape(functools.partial(_with_xla, tile), rows, visitors)
+    shapes = jax.eval_shape(plain, rows, visitors)
     totals = jax.pure_callback(alone, shapes, rows, visitors, vmap_method="sequential")
     return ring.varying_like(totals, rows)
 
@@ -177,6 +215,6 @@ def _raise_refusal(context: Any, reason: str) -> NoReturn:
 mlir.register_lowering(_refusal, _raise_refusal)
 
 
-def _refuse(reason: str, tile: Tile, rows: Rows, visitors: Rows | None) -> Terms:
+def _refuse(reason: str, plain: Callable, *blocks: Tree) -> Tree:
     refusal = _refusal.bind(reason=reason)
-    return jax.tree.map(lambda total: total + refusal, _with_xla(tile, rows, visitors))
+    return jax.tree.map(lambda total: total + refusal, plain(*blocks))

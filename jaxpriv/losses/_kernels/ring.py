@@ -22,7 +22,7 @@ def sum_over(values: Array, axis_name: AxisName) -> Array:
 
 
 def anywhere(flags: Array, axis_name: AxisName) -> Array:
-    """Whether any is set. All of a mesh's devices agree, since a ring on some would wait for all."""
+    """Whether any is set. A mesh's devices all agree, since a ring on some would wait for all."""
     found = flags.any()
     if axis_name is None:
         return found
@@ -180,7 +180,7 @@ class Classes:
 
 
 def _segment_sum(values: Array, slots: Array, num_segments: int) -> Array:
-    """Adding one row at a time drifts in a large class, so there a second sum corrects the first."""
+    """Adding one row at a time drifts in a large class, so a second sum corrects the first."""
     add = functools.partial(jax.ops.segment_sum, segment_ids=slots, num_segments=num_segments)
     totals = add(values)
     if len(values) <= 2**12:

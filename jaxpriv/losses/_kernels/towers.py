@@ -104,12 +104,13 @@ def _sweep(towers: Towers, inputs: Inputs, blocks: Blocks, weights: Array | None
     queries, keys = blocks
     positives = LOG_2 * jnp.sum(inputs.queries * inputs.keys[: queries.size], axis=1)
     own = positives, inputs.bias, weights
-    if towers.kind != "both" and backends.has_whole_rows(towers.placement):
-        passes = functools.partial(_passes, towers, panels.reduce_panel, keys)
-        (values, by_query), by_key = panels.scan(passes, queries, keys, own)
+    passes = _sigmoid_pass if towers.kind == "sigmoid" else _softmax_passes
+    if towers.kind != "both" and backends.has_whole_rows(towers.placement, *blocks):
+        visit = functools.partial(passes, towers, panels.reduce_panel, keys)
+        (values, by_query), by_key = panels.scan(visit, queries, keys, own)
     else:
         reduce = functools.partial(backends.reduce_across, towers.placement)
-        (values, by_query), by_key = _passes(towers, reduce, keys, queries, own)
+        (values, by_query), by_key = passes(towers, reduce, keys, queries, own)
     if weights is None:
         return values, None
     by_row, by_bias = by_query
@@ -120,35 +121,43 @@ def _sweep(towers: Towers, inputs: Inputs, blocks: Blocks, weights: Array | None
     return values, Inputs(next(gradients), next(gradients), by_bias)
 
 
-def _passes(towers: Towers, reduce: Callable, keys: Rows, queries: Rows, own: Tree) -> Tree:
+def _softmax_passes(towers: Towers, reduce: Callable, keys: Rows, queries: Rows, own: Tree) -> Tree:
     """What `_sweep` finds for each of these queries, and the keys' gradient, transposed."""
     positives, bias, weights = own
-    is_sigmoid = towers.kind == "sigmoid"
-    is_shifted = towers.shifted and not is_sigmoid
-    queries = queries.with_vectors(bias=bias) if is_sigmoid else queries
-    tile = Tile(functools.partial(_sums, towers), total="logsumexp" if is_shifted else "sum")
+    total: Literal["logsumexp", "sum"] = "logsumexp" if towers.shifted else "sum"
+    tile = Tile(functools.partial(_sums, towers), total=total, one_sided=towers.kind == "rows")
     *totals, kept = reduce(tile, queries, keys, None)
-    sums = [terms.scalars["negatives"] for terms in totals[: 1 + (towers.kind == "both")]]
-    if is_sigmoid:
-        margins = [-positives - bias]
-        values = sums[0] + jax.nn.softplus(margins[0])
-    else:
-        # Apart from the negatives, a positive that outweighs them all cancels nothing.
-        margins = [(LOG_2 * s if is_shifted else jnp.log(s)) - positives for s in sums]
-        values = sum(map(jax.nn.softplus, margins)) / len(margins)
+    sums = [terms.scalars["negatives"] for terms in totals if terms.scalars]
+    # Apart from the negatives, a positive that outweighs them all cancels nothing.
+    margins = [(LOG_2 * s if towers.shifted else jnp.log(s)) - positives for s in sums]
+    values = sum(map(jax.nn.softplus, margins)) / len(margins)
     if weights is None:
         return (values, None), None
 
     slopes = [weights / len(margins) * jax.nn.sigmoid(margin) for margin in margins]
     blocks = [queries.with_vectors(positive=-LOG_2 * sum(slopes)), keys]
-    for side, (total, slope) in enumerate(zip(sums, slopes, strict=True)):
-        if is_shifted:
-            blocks[side] = blocks[side].with_vectors(cotangent=LOG_2 * slope, shift=total)
+    for side, (summed, slope) in enumerate(zip(sums, slopes, strict=True)):
+        if towers.shifted:
+            blocks[side] = blocks[side].with_vectors(cotangent=LOG_2 * slope, shift=summed)
         else:
-            cotangent = weights if is_sigmoid else slope / only(total != 0, total, 1)
+            cotangent = slope / only(summed != 0, summed, 1)
             blocks[side] = blocks[side].with_vectors(cotangent=LOG_2 * cotangent)
     by_query, by_key, _ = reduce(Tile(functools.partial(_weights, towers)), *blocks, kept)
-    by_bias = by_query.scalars["bias"] / LOG_2 if is_sigmoid else jnp.zeros_like(bias)
+    return (values, (by_query.weighted["z"], jnp.zeros_like(bias))), by_key.weighted["z"]
+
+
+def _sigmoid_pass(towers: Towers, reduce: Callable, keys: Rows, queries: Rows, own: Tree) -> Tree:
+    """The same where no pair's weight depends on a sum, so that one pass gives both."""
+    positives, bias, weights = own
+    margins, queries = -positives - bias, queries.with_vectors(bias=bias)
+    if weights is not None:
+        slopes = LOG_2 * weights
+        queries = queries.with_vectors(cotangent=slopes, positive=-slopes * jax.nn.sigmoid(margins))
+    by_query, by_key, _ = reduce(Tile(_sigmoid_terms, one_sided=True), queries, keys, None)
+    values = by_query.scalars["negatives"] + jax.nn.softplus(margins)
+    if weights is None:
+        return (values, None), None
+    by_bias = by_query.scalars["bias"] / LOG_2
     return (values, (by_query.weighted["z"], by_bias)), by_key.weighted["z"]
 
 
@@ -169,41 +178,43 @@ class _Pairs:
     def of_query(self, name: str) -> Array:
         return next(side[name] for side in self.sides if name in side)
 
-    def logits(self) -> tuple[Array, Array]:
-        """Those of the sigmoids, and `exp(-|logits|)`."""
-        logits = LOG_2 * self.similarity + self.of_query("bias")
-        return logits, jnp.exp(-jnp.abs(logits))
+    def by_product(self, weights: Array) -> Tree:
+        """From the derivatives by the similarities, those by the inner products."""
+        return {"z": weights if self.scale is None else weights * self.scale}
+
+    def with_positives(self, weights: Array) -> Array:
+        return jnp.where(self.positive, self.of_query("positive"), weights)
 
 
 def _sums(towers: Towers, *inputs: Tree) -> Terms:
     pairs = _Pairs(*inputs)
-    if towers.kind == "sigmoid":
-        logits, small = pairs.logits()
-        terms = only(pairs.negative, jnp.maximum(logits, 0) + _log1p(small))
-    elif towers.shifted:
-        terms = only(pairs.negative, pairs.similarity, NO_EXPONENT)
-    else:
-        terms = pairs.exponentials()
-    return Terms({"negatives": terms}, {})
+    if towers.shifted:
+        return Terms({"negatives": only(pairs.negative, pairs.similarity, NO_EXPONENT)}, {})
+    return Terms({"negatives": pairs.exponentials()}, {})
 
 
 def _weights(towers: Towers, *inputs: Tree) -> Terms:
-    """The derivative by each inner product."""
     pairs = _Pairs(*inputs)
     sides = [side for side in pairs.sides if "cotangent" in side]
-    if towers.kind == "sigmoid":
-        logits, small = pairs.logits()
-        sigmoids = jnp.where(logits > 0, 1.0, small) / (1 + small)
-        weights = only(pairs.negative, sides[0]["cotangent"] * sigmoids)
-    elif towers.shifted:
+    if towers.shifted:
         first, *rest = (side["cotangent"] * pairs.exponentials(side["shift"]) for side in sides)
         weights = sum(rest, first)
     else:
         first, *rest = (side["cotangent"] for side in sides)
         weights = sum(rest, first) * pairs.exponentials()
-    weights = jnp.where(pairs.positive, pairs.of_query("positive"), weights)
-    scalars = {"bias": weights} if towers.kind == "sigmoid" else {}
-    return Terms(scalars, {"z": weights if pairs.scale is None else weights * pairs.scale})
+    return Terms({}, pairs.by_product(pairs.with_positives(weights)))
+
+
+def _sigmoid_terms(*inputs: Tree) -> Terms:
+    pairs = _Pairs(*inputs)
+    logits = LOG_2 * pairs.similarity + pairs.of_query("bias")
+    small = jnp.exp(-jnp.abs(logits))
+    sums = {"negatives": only(pairs.negative, jnp.maximum(logits, 0) + _log1p(small))}
+    if not any("cotangent" in side for side in pairs.sides):
+        return Terms(sums, {})
+    sigmoids = jnp.where(logits > 0, 1.0, small) / (1 + small)
+    weights = pairs.with_positives(only(pairs.negative, pairs.of_query("cotangent") * sigmoids))
+    return Terms(sums | {"bias": weights}, pairs.by_product(weights))
 
 
 def _log1p(x: Array) -> Array:
