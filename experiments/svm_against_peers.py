@@ -170,6 +170,7 @@ def on_faces(celeba: Path, features: Path) -> None:
         ("Male", True, {}),
         ("Male", True, {"delta": 0}),
         ("Male", False, {"delta": 0}),
+        ("Blond_Hair", False, {"class_weight": "balanced", "epsilon": np.inf}),
         ("Blond_Hair", False, {}),
         ("Blond_Hair", False, {"class_weight": "balanced"}),
         ("Blond_Hair", True, {"class_weight": "balanced"}),

@@ -89,6 +89,7 @@ def for_tuning(mnist: Path) -> dict[str, Task]:
     from sklearn import datasets
 
     x, digits = resnet_features(mnist, 8_600)
+    diameters = "tropicalstorm_force_diameter", "hurricane_force_diameter"
     return {
         "breast cancer": split(*datasets.load_breast_cancer(return_X_y=True)),
         "digits": split(*datasets.load_digits(return_X_y=True)),
@@ -98,6 +99,11 @@ def for_tuning(mnist: Path) -> dict[str, Task]:
         "card default": from_uci("UCI_Credit_Card.csv", "default-payment-next-month", "ID")(),
         "wages": from_r("stevedata", "gss_wages", "gender", "occ10")(),
         "education": from_r("stevedata", "gss_wages", "educcat", "occ10")(),
+        "wine": split(*datasets.load_wine(return_X_y=True)),
+        "weather": from_r("nycflights13", "weather", "origin", "time_hour", "wind_gust")(),
+        "insured": from_r("ISLR", "Wage", "health_ins", "logwage", "region")(),
+        "juice": from_r("ISLR", "OJ", "Purchase")(),
+        "storms": from_r("dplyr", "storms", "status", "name", "category", *diameters)(),
         "MNIST by ResNet": split(x, digits, one_bound=True),
         "odd by ResNet": split(x, digits % 2, one_bound=True),
     }

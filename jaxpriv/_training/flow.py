@@ -29,6 +29,7 @@ from jaxpriv._training.state import (
     Step,
     descend,
     global_mean,
+    initialiser,
     make_optimizer,
     new_state,
 )
@@ -134,4 +135,4 @@ def flow_stage(
 
     batches = Batches(arrays, np.arange(len(features)), schedule.batch_size, seed)
     step = functools.partial(make_step, variances, tx)
-    return Stage("flow", jax.jit(init), step, batches, steps, scan=True)
+    return Stage("flow", initialiser(init), step, batches, steps, scan=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxpriv._labelled import Columns, Labels
 from jaxpriv._training import contrastive, defence
-from jaxpriv._training.state import State, Step, make_optimizer
+from jaxpriv._training.state import Batch, State, Step, initialiser, make_optimizer
 from jaxpriv.config import Config, Schedule
 
 _BATCHES_AHEAD = 4
@@ -115,11 +115,14 @@ def _stage(
     batches = Batches(arrays, labels.rows, schedule.batch_size, config.seed)
     steps = schedule.steps(len(labels.rows))
     tx = make_optimizer(schedule, steps)
-    key = jax.random.fold_in(jax.random.PRNGKey(config.seed), is_defence)
-    init = jax.jit(functools.partial(method.init, config=config, columns=labels.columns, tx=tx))
+
+    def init(seed: jax.Array, batch: Batch) -> State:
+        key = jax.random.fold_in(jax.random.PRNGKey(seed), is_defence)
+        return method.init(key, batch, config, labels.columns, tx)
+
     return Stage(
         name,
-        functools.partial(init, key, batches.take(slice(1))),
+        initialiser(init, np.uint32(config.seed), batches.take(slice(1))),
         functools.partial(method.make_step, config, labels.columns, tx),
         batches,
         steps,

@@ -1,5 +1,6 @@
 """What the stages have in common: their state, their optimiser and a step of descent."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,6 +36,13 @@ def new_state(
 ) -> State:
     opt_state = {name: tx.init(part) for name, part in params.items()}
     return State(jnp.zeros((), jnp.int32), key, params, batch_stats, opt_state)
+
+
+def initialiser(init: Callable[..., State], *arguments: Any) -> Callable[[], State]:
+    """A CPU takes seconds to optimise a program that draws weights, and milliseconds to run it."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    compiled = functools.cache(lambda: jax.jit(init).lower(*arguments).compile(options))
+    return lambda: compiled()(*arguments)
 
 
 def descend(

@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,15 +13,14 @@ import numpy as np
 import optax
 from scipy import special
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
-from threadpoolctl import ThreadpoolController
 
 from jaxpriv._models.apply import map_rows
 from jaxpriv._stats.leak import Cells
 from jaxpriv._stats.splits import Split, combine
 from jaxpriv.audit._inputs import require_memory
+from jaxpriv.audit._threads import single_threaded
 
 _CHUNK = 2048
 _BLOCK_VALUES = 2**23
@@ -308,7 +306,6 @@ _MAX_TREES = 120
 _MAX_REFERENCE_ROWS = 4096  # Keeps the search linear in the rows.
 _NEIGHBOURS = (1, 5, 25)
 _DISTANCE_COLUMNS = 48
-_THREADS = ThreadpoolController()
 
 
 def all_attackers(views: Views, value: np.ndarray) -> dict[str, Attacker]:
@@ -353,8 +350,7 @@ def linear(view: np.ndarray, fold: Fold) -> np.ndarray:
         # The penalty goes through the weights, since its parameter's name differs between versions
         # of scikit-learn. Classes that the warm start has not seen get no weight.
         usable = inverse_penalty * weight[:stop] * np.isin(secret[:stop], fold.secret)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            return model.fit(x[:stop], np.where(usable, secret[:stop], secret[0]), usable)
+        return model.fit(x[:stop], np.where(usable, secret[:stop], secret[0]), usable)
 
     model = LogisticRegression(warm_start=True, max_iter=40, tol=1e-3)
     best_loss = np.inf
@@ -389,7 +385,7 @@ def trees(view: np.ndarray, fold: Fold) -> np.ndarray:
     # Quantiles are coded here because the model's own weighted binning costs more than its trees.
     edges = np.quantile(x[fold.train], np.linspace(0, 1, 64)[1:-1], axis=0)
     x = np.stack([np.searchsorted(*pair) for pair in zip(edges.T, x.T, strict=True)], axis=1)
-    with _THREADS.limit(limits=1, user_api="openmp"):  # Trees this small only wait on threads.
+    with single_threaded():  # Trees this small only wait on threads.
         model.fit(
             x[fold.train],
             fold.secret,

@@ -1,6 +1,7 @@
 """Attribute inference: cross-fits the attackers, blends them, and checks them with controls."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -43,6 +44,7 @@ from jaxpriv.audit._results import (
     TargetScore,
     Untested,
 )
+from jaxpriv.audit._threads import in_parallel, single_threaded
 
 _MIN_WEIGHT = 1e-3  # With no evidence for any attacker, the blend still guesses from all of them.
 # Strong shrinkage steadies the mix on few rows; a second, freer fit restores its confidence.
@@ -69,6 +71,7 @@ def cross_fit(
     splits: Sequence[Split],
     rng: np.random.Generator,
     tick: Callable[[], None],
+    feature_bytes: int = 0,
 ) -> Guesses:
     """Guesses for the test rows of each split. `tick` is called once per split."""
     log_odds, counts, rarity = np.zeros((3, len(cells.secret), cells.classes))
@@ -79,7 +82,8 @@ def cross_fit(
         rarity[split.test] = counts[split.test] / np.maximum(known.sum(axis=0), 1)
         fold = Fold.of(cells, split, int(rng.integers(2**31)))
         if len(np.unique(fold.secret)) > 1 and len(fold.validation) and len(split.test):
-            scores = np.stack([attack(fold) for attack in attackers.values()], dtype=np.float64)
+            attacks = [functools.partial(attack, fold) for attack in attackers.values()]
+            scores = np.stack(in_parallel(attacks, feature_bytes), dtype=np.float64)
             scores -= scores.mean(axis=2, keepdims=True)
             held_out = scores[:, len(fold.validation) :]
             blended = _blend(_blend(scores, fold, _MIX_SHRINKAGE)[None], fold, _SCALE_SHRINKAGE)
@@ -90,6 +94,7 @@ def cross_fit(
     return Guesses(special.log_softmax(log_odds, axis=1), by_attacker, counts, rarity)
 
 
+@single_threaded()
 def _blend(all_scores: np.ndarray, fold: Fold, shrinkage: float) -> np.ndarray:
     """The best positive mix of attackers. It can be one alone, and is often better than any."""
     scores = all_scores[:, : len(fold.validation)]
@@ -117,6 +122,7 @@ _ROWS_PER_CELL = 30
 _PLANTED_SIZE = 1e-6
 
 
+@single_threaded()
 def run_controls(
     features: np.ndarray,
     cells: Cells,
@@ -304,7 +310,7 @@ class Attack:
         cells = leak.Cells(secret, combination, self.rows.person, classes)
         splits = split_by_person(cells.person, cells.cell, rng)
         attackers = self.attackers(self.views, self.rows.value)
-        return cells, cross_fit(attackers, cells, splits, rng, self.tick)
+        return cells, cross_fit(attackers, cells, splits, rng, self.tick, self.views.raw.nbytes)
 
     def read_target(self, target: Column, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
         """Where a new, simple classifier is right, and whether it beats chance beyond doubt."""
@@ -326,7 +332,7 @@ def measure_leak(
     )
     ready = attackers(make_views(features), number_rows(features))
     splits = split_by_person(cells.person, cells.cell, rng)
-    guesses = cross_fit(ready, cells, splits, rng, lambda: None)
+    guesses = cross_fit(ready, cells, splits, rng, lambda: None, 4 * features.size)
     return leak.estimate_leak(cells, cells.guess(guesses.log_odds))
 
 

@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from jaxpriv._stats.splits import sample_people, split_by_person
 from jaxpriv.audit._results import Gain, Utility
+from jaxpriv.audit._threads import single_threaded
 
 NEIGHBOURS = 10
 _MOST_ROWS, _MOST_SEARCHED = 5000, 2000
@@ -20,6 +21,7 @@ _FEWEST_OF_A_SIDE = 10
 _LEAST_GAIN = 0.02  # Of AUC. A share of less is luck.
 
 
+@single_threaded()
 def measure_utility(
     templates: np.ndarray,
     originals: np.ndarray | None,

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import secrets
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from jaxpriv._labelled import FeatureSet
 from jaxpriv._progress import Progress, quiet
 from jaxpriv._runs import CERTIFICATE, CODE, KEY, Run
+from jaxpriv.audit._threads import in_parallel
 from jaxpriv.config import Config
 from jaxpriv.data._decoding import digest
 from jaxpriv.pipeline._model import UNFINISHED, digest_of, read_certificate
@@ -52,14 +54,14 @@ def fit_once(
         codes_tested += earlier.codes_tested
 
     rivals, report = list(RIVALS) * settings.rivals, progress or quiet
-    report("Fitting the code", 0, 1 + len(rivals))
-    coder, certificate = fit_code(dataset, reader, limits, config.seed)
-    points = list(certificate.trade_off)
-    for done, kind in enumerate(rivals, 1):
-        report("Fitting the code", done, 1 + len(rivals))
-        points.append(score_rival(kind, dataset, inputs, config))
-    report("Fitting the code", 1 + len(rivals), 1 + len(rivals))
+    report("Fitting the code", 0, 1)
+    # Most of each task is compiling, on one core. The last rival takes longest.
+    tasks: list[Any] = [partial(fit_code, dataset, reader, limits, config.seed)]
+    tasks += [partial(score_rival, kind, dataset, inputs, config) for kind in rivals[::-1]]
+    (coder, certificate), *of_rivals = in_parallel(tasks)
+    report("Fitting the code", 1, 1)
 
+    points = [*certificate.trade_off, *of_rivals[::-1]]
     certificate = dataclasses.replace(certificate, trade_off=points, codes_tested=codes_tested)
     provide_key(run)
     run.write_file(CODE, code := coder.to_bytes())

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.decomposition import PCA
-from threadpoolctl import threadpool_limits
 
 from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet, LabelledSet, Secret
 from jaxpriv._models.apply import finite_templates, map_rows
@@ -20,6 +19,7 @@ from jaxpriv._training import flow
 from jaxpriv._training.stages import Stage
 from jaxpriv.audit._attackers import all_attackers
 from jaxpriv.audit._attribute import measure_leak
+from jaxpriv.audit._threads import single_threaded
 from jaxpriv.config import Schedule
 from jaxpriv.errors import JaxprivError
 from jaxpriv.release._selection import Scorer, choose_labels
@@ -147,7 +147,7 @@ def tune(
     """Balances the labels, and takes the least noise that is expected to pass, or else the most."""
     labelled, coder = dataset.labelled, None
     if labelled.targets:
-        with threadpool_limits(1, "blas"):
+        with single_threaded():
             scorer = Scorer(dataset, reader, limits, seed, certified=False)
             coder = Coder(reader, choose_labels(scorer)[0].code)
     eraser = Eraser(reader, basis, params, Strength(None, None), coder, len(labelled.targets))

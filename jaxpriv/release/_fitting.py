@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from threadpoolctl import threadpool_limits
 
 from jaxpriv._labelled import TEST, TRAIN, VALIDATION, FeatureSet, LabelledSet
 from jaxpriv._models.apply import map_rows
@@ -29,6 +28,7 @@ from jaxpriv._training.stages import defence_stage
 from jaxpriv.audit._attackers import all_attackers
 from jaxpriv.audit._attribute import measure_leak
 from jaxpriv.audit._results import Audit
+from jaxpriv.audit._threads import single_threaded
 from jaxpriv.config import Config, Defence, preset
 from jaxpriv.errors import JaxprivError
 from jaxpriv.release._selection import (
@@ -195,7 +195,7 @@ class Fitted(NamedTuple):
     certificate: Certificate
 
 
-@threadpool_limits.wrap(1, "blas")  # Its products are too small to share.
+@single_threaded()
 def fit_code(dataset: FeatureSet, reader_params: Any, limits: Limits, seed: int) -> Fitted:
     """Chooses a code without the test people, and then certifies it on them."""
     if len(faulty := np.flatnonzero(~(np.abs(dataset.features).max(axis=1) < _FARTHEST))):
@@ -210,7 +210,7 @@ def fit_code(dataset: FeatureSet, reader_params: Any, limits: Limits, seed: int)
     return Fitted(coder, dataclasses.replace(found, trade_off=_points(choice, scorer), notes=notes))
 
 
-@threadpool_limits.wrap(1, "blas")
+@single_threaded()
 def make_certificate(dataset: FeatureSet, coder: Coder, limits: Limits, seed: int) -> Certificate:
     """Of a code that was chosen without the test people."""
     labelled, code = dataset.labelled, coder.code
@@ -269,7 +269,7 @@ def _points(choice: Choice, scorer: Scorer) -> list[Point]:
             "chosen" if each is choice.chosen else "code" if place else "labels",
             each.accuracy,
             each.risk.excess,
-            scorer.kept(each.code),
+            scorer.kept(each),
         )
         for place, each in enumerate(choice.tried)
     ]

@@ -103,12 +103,17 @@ class Risk(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A code and its scores. ``accuracy`` is the mean over the targets."""
+    """A code and its scores. ``accuracy`` is the mean over the targets.
+
+    Attributes:
+        drawn: One draw of the validation rows' codewords.
+    """
 
     name: str
     code: Code
     accuracy: float
     risk: Risk
+    drawn: np.ndarray
 
 
 class Scorer:
@@ -161,9 +166,9 @@ class Scorer:
     def score_probabilities(self, name: str, code: Code, probabilities: Probabilities) -> Candidate:
         secrets = enumerate(self.dataset.labelled.secrets)
         risks = [self._risk(place, secret, probabilities) for place, secret in secrets]
-        return Candidate(
-            name, code, self.accuracy(code, probabilities.validation), Risk.of_all(risks)
-        )
+        validation, rng = probabilities.validation, np.random.default_rng([self._seed, 3])
+        drawn = np.asarray(draw_codewords(validation, rng.random(len(validation))))
+        return Candidate(name, code, self.accuracy(code, validation), Risk.of_all(risks), drawn)
 
     def _risk(self, place: int, secret: Secret, probabilities: Probabilities) -> Risk:
         rng = np.random.default_rng([self._seed, 3])  # The same for all, so luck ranks no code.
@@ -206,11 +211,9 @@ class Scorer:
     def _tables(self, probabilities: np.ndarray, cells: Cells, rng: np.random.Generator) -> Tables:
         return Tables.of(sample_of(probabilities, cells, rng), self.dataset.labelled.combinations)
 
-    def kept(self, code: Code) -> float:
-        """`variance_kept` by one draw of the validation rows' templates."""
-        rows, rng = self.validation.rows, np.random.default_rng([self._seed, 3])
-        codewords = draw_codewords(self.validation.probabilities(code), rng.random(len(rows)))
-        return variance_kept(self.dataset, rows, codebook(code)[codewords])
+    def kept(self, candidate: Candidate) -> float:
+        templates = codebook(candidate.code)[candidate.drawn]
+        return variance_kept(self.dataset, self.validation.rows, templates)
 
 
 def variance_kept(dataset: FeatureSet, rows: np.ndarray, templates: np.ndarray) -> float:

@@ -87,8 +87,8 @@ class Affine(NamedTuple):
 
 
 # A second round is taken if it costs so little that the noise of a 1% share, in the sum of a dense
-# column, is under this part of the people.
-_SECOND_ROUND_NOISE = 0.02
+# column, is under this part of the people: for Laplace noise, and for Gaussian.
+_SECOND_ROUND_NOISE = {1: 0.15, 2: 0.02}
 
 
 def centre(
@@ -114,7 +114,7 @@ def centre(
     features -= offset
     # A column such as a year varies far less than its size. Seeing that takes a second round.
     cost = mechanism.deviation(0.01) * len(gain) ** (1 / mechanism.order)
-    if is_dense.any() and cost < _SECOND_ROUND_NOISE * people.number:
+    if is_dense.any() and cost < _SECOND_ROUND_NOISE[mechanism.order] * people.number:
         # What clipping took off the first mean would pass for that column's spread.
         features -= (mean := _private_mean(features, radius, people, mechanism))
         offset = offset.astype(float) + mean
