@@ -75,7 +75,7 @@ def hard() -> None:
             ours, dense = (with_gradient(f, *np.float32([x, y])) for f in measures)
             mine, theirs = in_turns(ours, dense, turns=1)
             print(
-                f"{n:5} {title:12} {mine:8.1f} ms, dense direct {theirs:8.1f}: {theirs / mine:.1f}x."
+                f"{n:5} {title:12} {mine:8.1f} ms, dense {theirs:8.1f}: {theirs / mine:.1f}x."
                 f" The gradients differ by {relative_errors(ours(), dense())[1]:.0e}"
             )
 

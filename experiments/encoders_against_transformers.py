@@ -33,7 +33,8 @@ def peer(name: str, device: str = "cpu") -> Callable[[np.ndarray], np.ndarray]:
     model, facts = transformers.AutoModel.from_pretrained(name).eval(), load_facts(name)
     forward = model if device == "cpu" else torch.compile(model.to(device), dynamic=False)
     mean, deviation = (
-        torch.tensor(facts[key], device=device)[:, None, None] for key in ("image_mean", "image_std")
+        torch.tensor(facts[key], device=device)[:, None, None]
+        for key in ("image_mean", "image_std")
     )
     options = {"interpolate_pos_encoding": True} if facts["model_type"] == "vit" else {}
 
@@ -66,7 +67,7 @@ def compare(name: str, size: int) -> None:
         seconds[number] = min(seconds[number], time.perf_counter() - start)
     ours, best = len(images) / seconds[0], len(images) / seconds[1:].min()
     print(
-        f"{name:38} {size} px  differs by {gap:.1e}  {ours:5.1f} images/s, transformers {best:5.1f}: "
+        f"{name:38} {size} px  gap {gap:.1e}  {ours:5.1f} images/s, transformers {best:5.1f}: "
         f"{ours / best:.2f}x",
         flush=True,
     )

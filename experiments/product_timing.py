@@ -3,7 +3,7 @@
     python experiments/product_timing.py [NAME ...]
 
 Each is a fresh process, so its time includes imports and compilation. The caches of compiled
-programs and decoded images start empty for each size. The inputs are made here: JPEGs of
+programs and decoded images start empty for each. The inputs are made here: JPEGs of
 120 × 90 pixels, and features of 384 columns. NAME picks rows by a part of their title.
 """
 
@@ -14,6 +14,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,36 +30,59 @@ for loss in (
     lambda z: l.nt_xent(z[::2], z[1::2]), lambda z: l.supcon(z, y), lambda z: l.unicon(z, y),
     lambda z: l.private_supcon(z, y, y % 2), lambda z: l.private_unicon(z, y, y % 2),
     lambda z: l.hsic(x, z), lambda z: l.squared_distance_correlation(x, z),
+    lambda z: l.info_nce(z, x), lambda z: l.clip(z, x), lambda z: l.siglip(z, x),
 ):
     jax.block_until_ready(jax.jit(jax.value_and_grad(loss))(x))
 """
+CKA = """
+from jaxpriv import losses
+losses.hsic(x, losses.standardize(x**2), kernel="linear", normalized=True).block_until_ready()
+"""
 LOAD = "import numpy as np, pandas as pd; x, t = np.load('x.npy'), pd.read_csv('x.csv')\n"
 TRANSFORMER = """
-from jaxpriv.release.transformer import CertifiedTemplates
-CertifiedTemplates().fit_transform(x, t.kept, private=t.secret, groups=t.person)
+import jaxpriv
+jaxpriv.KIND().fit_transform(x, t.kept, private=t.secret, groups=t.person)
 """
 SVM = """
 from jaxpriv.svm import PrivateSVC
-PrivateSVC(classes=[0, 1], bounds=(-5, 5)).fit(x, t.kept).predict(x)
+PrivateSVC(delta=DELTA, classes=[0, 1], bounds=(-5, 5)).fit(x, t.kept, t.person).predict(x)
 """
+CLIENT = """
+import runpy, sys
+sys.argv = ["part.py", "photos", "client.npy", "a/secret.key"]
+runpy.run_path("onnx/client/part.py", run_name="__main__")
+"""
+ON_PHOTOS = f"--data photos --labels photos.csv {ROLES} --max-leak 0.9"
+ON_FEATURES = f"--features x.npy --labels x.csv {ROLES}"
 # A title, the rows of the small input, and a command line or a program.
 JOBS = [
     ("prepare", IMAGES, "prepare photos --labels photos.csv --out prepared"),
-    (
-        "train, 2 epochs",
-        IMAGES,
-        f"train --data photos --labels photos.csv {ROLES} --epochs 2 --max-leak 0.9 --out a",
-    ),
+    ("train, 2 epochs", IMAGES, f"train {ON_PHOTOS} --epochs 2 --out a"),
+    ("train, DINOv2", IMAGES, f"train {ON_PHOTOS} --init facebook/dinov2-small --out d"),
+    ("encode one photo", IMAGES, "encode a photos/0.jpg --out one.npy"),
     ("encode images", IMAGES, "encode a photos --out a.npy"),
     ("export", IMAGES, "export a --out parts"),
+    ("export to ONNX", IMAGES, "export a --format onnx --out onnx"),
+    ("the ONNX client", IMAGES, CLIENT),
     ("svm", IMAGES, "svm --data photos --labels photos.csv --target kept --classes 0,1"),
-    ("train --features", FEATURES, f"train --features x.npy --labels x.csv {ROLES} --out b"),
+    ("train --features", FEATURES, f"train {ON_FEATURES} --out b"),
     ("encode features", FEATURES, "encode b x.npy --out b.npy"),
     ("classify", FEATURES, "classify b b.npy --out b.csv"),
+    ("train --defence erase", FEATURES, f"train {ON_FEATURES} --defence erase --out e"),
+    ("encode, erased", FEATURES, "encode e x.npy --out e.npy"),
     ("audit", FEATURES, f"audit x.npy --labels x.csv {ROLES} --out audit"),
-    ("CertifiedTemplates", FEATURES, LOAD + TRANSFORMER),
-    ("PrivateSVC", FEATURES, LOAD + SVM),
-    ("All seven losses, with gradients", EMBEDDINGS, LOSSES),
+    (
+        "svm --features",
+        FEATURES,
+        "svm --features x.npy --labels x.csv --target kept --group person --classes 0,1 --out s",
+    ),
+    ("CertifiedTemplates", FEATURES, LOAD + TRANSFORMER.replace("KIND", "CertifiedTemplates")),
+    ("ErasedTemplates", FEATURES, LOAD + TRANSFORMER.replace("KIND", "ErasedTemplates")),
+    ("PrivateSVC", FEATURES, LOAD + SVM.replace("DELTA", "1e-5")),
+    ("PrivateSVC, pure ε", FEATURES, LOAD + SVM.replace("DELTA", "0")),
+    ("standardize and linear CKA", FEATURES, LOAD + CKA),
+    ("All ten losses, with gradients", EMBEDDINGS, LOSSES),
+    ("bench, one loss", EMBEDDINGS, "bench --loss supcon --size {rows} --no-steps"),
 ]
 
 
@@ -86,17 +110,28 @@ def make_inputs(folder: Path, scale: int) -> None:
     table.to_csv(folder / "photos.csv", index_label="file")
 
 
-def measure(job: str, folder: Path) -> str:
-    command = [sys.executable, "-c", job] if "\n" in job else ["jaxpriv", *job.split()]
-    environment = os.environ | {"JAXPRIV_CACHE": str(folder / "cache")}
-    with (folder / "log").open("w+") as log:
+class Cost(NamedTuple):
+    seconds: float
+    core_seconds: float
+    gigabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.gigabytes:.1f} GB"
+
+
+def measure(job: str, folder: Path, **variables: str) -> Cost:
+    """``variables`` are added to the process's environment."""
+    main = "from jaxpriv.cli import main; main()"
+    command = [sys.executable, "-c", *([job] if "\n" in job else [main, *job.split()])]
+    with (folder / "log").open("w+") as log, tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"JAXPRIV_CACHE": cache} | variables
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
     if status:
-        sys.exit((folder / "log").read_text())
-    return f"{seconds:.1f} s, {usage.ru_maxrss / 1e6:.1f} GB"
+        raise RuntimeError((folder / "log").read_text())
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
 
 
 if __name__ == "__main__":
@@ -110,4 +145,4 @@ if __name__ == "__main__":
         for title, rows, job in JOBS:
             if any(name in title for name in sys.argv[1:] or [""]):
                 costs = (measure(job.format(rows=s * rows), f) for s, f in folders.items())
-                print(f"| {title} | {rows:,} | {' | '.join(costs)} |", flush=True)
+                print(f"| {title} | {rows:,} | {' | '.join(map(str, costs))} |", flush=True)

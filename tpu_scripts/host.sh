@@ -6,7 +6,7 @@ checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 home=$(dirname "$checkout")
 environment=${JAXPRIV_VENV:-$home/venv}
 
-# uv brings a Python of its own, since a VM's may be older than 3.11.
+# uv brings a Python of its own, since a VM's may be too old.
 install() {
   PATH=$PATH:$environment-uv/bin
   if ! command -v uv >/dev/null; then
@@ -16,7 +16,7 @@ install() {
     fi
     python3 -m pip install --quiet --target "$environment-uv" uv
   fi
-  uv venv --quiet --allow-existing --python 3.12 "$environment"
+  uv venv --quiet --allow-existing --python 3.14 "$environment"
   uv pip install --quiet --python "$environment" --reinstall-package jaxpriv "${checkout}[tpu]"
 }
 

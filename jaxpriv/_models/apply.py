@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jaxpriv._models.resnet import ResNet
 from jaxpriv._models.vit import Vit
 from jaxpriv.config import EncoderConfig
 from jaxpriv.errors import JaxprivError
-
-Function = TypeVar("Function", bound=Callable)
 
 
 def encoder_of(
@@ -25,7 +23,7 @@ def encoder_of(
     return ResNet(settings.architecture, dtype, axis_name)
 
 
-def in_float32(function: Function) -> Function:
+def in_float32[Function: Callable](function: Function) -> Function:
     """Without this, an accelerator rounds the factors of its products to TF32 or bfloat16."""
 
     @functools.wraps(function)

@@ -43,7 +43,8 @@ def load_weights(source: str | Path) -> dict[str, np.ndarray]:
 
 def load_facts(source: str | Path) -> dict[str, Any]:
     """The settings in the model's own JSON files, as far as they lie beside its weights."""
-    facts, place = {}, Path(source)
+    facts: dict[str, Any] = {}
+    place = Path(source)
     for name in ("config.json", "preprocessor_config.json"):
         path = (place if place.is_dir() else place.parent) / name
         if _is_on_hub(place):

@@ -1,7 +1,7 @@
 """Translates a traced JAX function into ONNX, so that no model's mathematics is written twice.
 
 It knows the primitives that our models use, with a symbolic number of rows. jax2onnx would know
-more, but cannot be imported beside the Flax that Python 3.12 gets.
+more, but could not be imported beside jax 0.12.2 and flax 0.12.12.
 """
 
 import hashlib
@@ -98,7 +98,7 @@ class _Graph:
 
         def read(var: Any) -> Value:
             return (
-                self.constant(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]
+                self.constant(var.val, var.aval.dtype) if isinstance(var, Literal) else known[var]  # type: ignore[attr-defined]
             )
 
         for equation in jaxpr.eqns:

@@ -9,13 +9,10 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import joblib
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
-
-Result = TypeVar("Result")
 
 _BYTES_AT_ONCE = 2**29  # Of the tasks' inputs, of which each makes a few copies.
 _libraries = functools.cache(ThreadpoolController)  # Finding them takes milliseconds.
@@ -27,7 +24,9 @@ def single_threaded() -> Iterator[None]:
         yield
 
 
-def in_parallel(tasks: Sequence[Callable[[], Result]], input_bytes: int = 0) -> list[Result]:
+def in_parallel[Result](
+    tasks: Sequence[Callable[[], Result]], input_bytes: int = 0
+) -> list[Result]:
     """The tasks' results. Those too large to run side by side have all the cores in turn."""
 
     def run(task: Callable[[], Result]) -> Result:

@@ -117,7 +117,7 @@ class LossCheck:
 def has_fused_kernel() -> bool:
     device = jax.local_devices()[0]
     is_hopper = getattr(device, "compute_capability", None) == "9.0"
-    return device.platform == "tpu" or (is_hopper and jax.__version_info__ >= (0, 11, 2))
+    return device.platform == "tpu" or is_hopper
 
 
 def time_loss(case: Case, backend: str, seconds: float = 0.5) -> LossSpeed:

@@ -19,7 +19,7 @@ MAX_SIZE = 1024
 DEFAULT_SIZE = 64
 
 # A file, a file's content, or pixels.
-Stored = Path | bytes | np.ndarray
+type Stored = Path | bytes | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)

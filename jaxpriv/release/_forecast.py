@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from jaxpriv.release.code import MOST_CODEWORDS, MOST_COUNTS
 _MOST_TEST_SHARE = 0.4
 _USUAL_MISTAKES = 0.1  # Of the labels that the advice reckons with.
 _LIKELY = 0.9
-
-AnySet = TypeVar("AnySet", bound=LabelledSet)
 
 
 class Outlook(NamedTuple):
@@ -58,7 +56,7 @@ def further_test_people(labelled: LabelledSet, limits: Limits, seed: int) -> int
     return int(np.clip(wanted - have, 0, most))
 
 
-def with_test_people(labelled: AnySet, count: int, seed: int) -> AnySet:
+def with_test_people[AnySet: LabelledSet](labelled: AnySet, count: int, seed: int) -> AnySet:
     """The labelled set, with so many of its training people moved to the test part."""
     person = labelled.people(np.arange(len(labelled.split)))
     order = np.random.default_rng([seed, 1]).permutation(np.unique(person[labelled.rows(TRAIN)]))

@@ -3,18 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jaxpriv import losses
 from tests.losses.definitions import CONTRASTIVE, DEPENDENCE, definition, in_float64
 
 LOSSES = CONTRASTIVE + DEPENDENCE
 GRADIENT_TOLERANCE = {"float64": 1e-10, "float32": 3e-5, "float16": 1e-3, "bfloat16": 8e-3}
-needs_recent_jax = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="older interpreters take no wgmma operand from registers"
-)
-INTERPRETERS = ["interpret_tpu", pytest.param("interpret_gpu", marks=needs_recent_jax)]
-PLATFORMS = [("tpu", "tpu_custom_call"), pytest.param("cuda", "mosaic_gpu", marks=needs_recent_jax)]
+INTERPRETERS = ["interpret_tpu", "interpret_gpu"]
+PLATFORMS = [("tpu", "tpu_custom_call"), ("cuda", "mosaic_gpu")]
 
 
 def inputs(name, n, d=6, dtype="float32", seed=0):

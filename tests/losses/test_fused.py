@@ -17,7 +17,6 @@ from tests.losses.cases import (
     assert_meets_definition,
     expected,
     inputs,
-    needs_recent_jax,
 )
 
 pytestmark = pytest.mark.slow
@@ -40,7 +39,6 @@ def test_kernel_meets_the_definition(backend, name, n, dtype, options):
     assert_meets_definition(name, *inputs(name, n, dtype=dtype), backend=backend, **options)
 
 
-@needs_recent_jax
 @pytest.mark.parametrize(("name", "n"), [("supcon", 200), ("hsic", 70)])  # Two stages, and one.
 def test_gpu_pipeline_reuses_its_buffers(name, n, monkeypatch):
     monkeypatch.setattr(
@@ -106,7 +104,6 @@ def test_a_kernel_that_cannot_run_says_so():
         jax.export.export(wide, platforms=["tpu"])(z)
 
 
-@needs_recent_jax
 @pytest.mark.parametrize(
     ("card", "n", "version", "fused"),
     [

@@ -131,3 +131,10 @@ def test_on_the_fused_kernels(backend, kernel):
     ours = functools.partial(losses.hsic, kernel=kernel, backend=backend)
     reference = functools.partial(definition, "hsic", kernel=kernel)
     assert_close(*both_ways(ours, reference, variables(kernel)))
+
+
+def test_two_delta_kernels_work_without_jit():
+    x, y = np.arange(12) % 2, np.arange(12) % 4 // 3
+    with jax.disable_jit():
+        got = losses.hsic(x, y, kernel="delta", normalized=True)
+    np.testing.assert_allclose(got, np.corrcoef(x, y)[0, 1] ** 2, rtol=1e-5)

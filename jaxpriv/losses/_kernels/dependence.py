@@ -206,7 +206,7 @@ def _settled_sums(
             found = estimate(dependence, sums, classes())
             for name in "xy":
                 # An outlier's shift rounds the other row's away, unless it is taken off first.
-                rounding = (jnp.finfo(shifts[name].dtype).eps * shifts[name]) ** 2 / found.count
+                rounding = (jnp.finfo(shifts[name].dtype).eps * shifts[name]) ** 2 / found.rows
                 lost = found.moments[2 * name] / MOST_CANCELLATION + 1e5 * rounding * is_first
                 doubtful |= found.counted & (lost > found.covariances[2 * name])
         return ring.anywhere(doubtful, placement.axis_name)

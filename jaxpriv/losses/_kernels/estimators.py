@@ -63,13 +63,13 @@ class Estimates(NamedTuple):
     Attributes:
         covariances: The centred inner products, by the names of `Dependence.products`.
         moments: The same without centring.
-        count: The class's rows.
+        rows: The class's rows.
         counted: Whether the row exists, and the class has enough.
     """
 
     covariances: dict[str, Array]
     moments: dict[str, Array]
-    count: Array
+    rows: Array
     counted: Array
 
 

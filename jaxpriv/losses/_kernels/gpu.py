@@ -35,7 +35,7 @@ MULTIPROCESSORS = 132
 SHARED_BYTES = 220 * 1024  # Of 227 KiB; the rest is for the vectors and barriers.
 # What each computing thread may use, when the copying warpgroup gives up its own.
 REGISTERS = {1: 232, 2: 232, 3: 160}
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +47,9 @@ class Plan:
     stages: int
 
 
-def jax_obstacle() -> str | None:
-    return "needs jax 0.11.2 or later on a GPU" if jax.__version_info__ < (0, 11, 2) else None
-
-
 def obstacle(rows: Rows) -> str | None:
     """Why this kernel cannot take `rows`, if it cannot."""
-    if reason := jax_obstacle() or unfusable(rows):
+    if reason := unfusable(rows):
         return reason
     if _plan(rows, Terms({}, rows.matrices)) is None:
         return "has too little shared memory on a GPU for rows this wide in float32"

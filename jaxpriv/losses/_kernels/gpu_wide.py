@@ -30,7 +30,7 @@ def obstacle(rows: Rows) -> str | None:
     """Why this kernel cannot take `rows`, if it cannot."""
     if [matrix.dtype for matrix in rows.matrices.values()] != [jnp.bfloat16]:
         return "takes wide rows of one bfloat16 matrix only"
-    return gpu.jax_obstacle()
+    return None
 
 
 class Pair(pair.Pair):

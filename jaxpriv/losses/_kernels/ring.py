@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Hashable
 
 import jax
@@ -180,13 +181,16 @@ class Classes:
 
 
 def _segment_sum(values: Array, slots: Array, num_segments: int) -> Array:
-    """Adding one row at a time drifts in a large class, so a second sum corrects the first."""
-    add = functools.partial(jax.ops.segment_sum, segment_ids=slots, num_segments=num_segments)
-    totals = add(values)
-    if len(values) <= 2**12:
-        return totals
-    means = totals / jnp.maximum(add(jnp.ones_like(values[:, :1])), 1)
-    return totals + lax.stop_gradient(add(values - means[slots]))
+    """Adding one row at a time drifts in a large class, so that is first added in parts.
+
+    A class has as many slots as rows, from its first on, and the parts take some of those.
+    """
+    add, rows = functools.partial(jax.ops.segment_sum, num_segments=num_segments), len(values)
+    if rows <= 2**12:
+        return add(values, slots)
+    parts = jnp.minimum(add(jnp.ones_like(slots), slots)[slots], math.isqrt(rows))
+    own = slots + jnp.arange(rows, dtype=slots.dtype) % parts
+    return add(add(values, own), jnp.zeros_like(slots).at[own].set(slots))
 
 
 def _first_position(ordered: list[Array], labels: list[Array]) -> Array:
@@ -196,7 +200,7 @@ def _first_position(ordered: list[Array], labels: list[Array]) -> Array:
     rows = len(ordered[0])
 
     def halve(step: Array, before: Array) -> Array:
-        further = before + (2 ** (rows.bit_length() - 1) >> step).astype(before.dtype)
+        further = before + jnp.asarray(2 ** (rows.bit_length() - 1) >> step, before.dtype)
         is_less = jnp.zeros_like(before, bool)
         for words, word in zip(ordered[::-1], labels[::-1], strict=True):
             theirs = words[jnp.minimum(further, rows) - 1]
