@@ -7,6 +7,7 @@ python experiments/against_release.py OTHER_CHECKOUT celeba --celeba FOLDER --re
 import argparse
 import contextlib
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -31,14 +32,16 @@ def busy_processes(count: int) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
-    parser.add_argument("cases", nargs="+", choices=["digits", "features", "celeba", "busy"])
+    parser.add_argument("cases", nargs="+", help="digits, features, no-rivals, celeba or busy")
     parser.add_argument("--celeba", type=Path, default=Path("celeba"))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="A folder for the last runs.")
     options = parser.parse_args()
     checkouts = {"this": Path(__file__).parents[1], "other": options.other}
     jobs = {
         "digits": "train",
         "features": f"train {ON_FEATURES}",
+        "no-rivals": f"train {ON_FEATURES} --no-rivals",
         "celeba": f"train --data {options.celeba.resolve()} --target Male --private Young",
         "busy": f"audit x.npy --labels x.csv {ROLES}",
     }
@@ -49,6 +52,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as out, busy_processes(busy):
             path = str(checkouts[name].resolve())
             cost = measure(f"{jobs[case]} --out {out}", folder, PYTHONPATH=path)
+            if options.keep:
+                shutil.copytree(out, options.keep / f"{case}-{name}", dirs_exist_ok=True)
             targets = json.loads(Path(out, "audit.json").read_text())["target"].values()
         accuracy = statistics.mean(each["accuracy"] for each in targets)
         print(f"  {name}, {busy} busy: {cost}, {cost.core_seconds:.1f} core-s, {accuracy:.2%}")

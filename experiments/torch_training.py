@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms import v2
 
+from jaxpriv._models.resnet import FOR_CPUS
 from jaxpriv.config import Config, DefenceConfig
 
 
@@ -22,7 +23,7 @@ def perceptron(*widths: int) -> nn.Sequential:
 
 def encoder(architecture: str, side: int) -> nn.Module:
     """The encoder with its projection head."""
-    if architecture != "small":
+    if architecture not in FOR_CPUS:
         model = torchvision.models.get_model(architecture)
         model.fc = perceptron(model.fc.in_features, model.fc.in_features, 128)
         return model
@@ -33,17 +34,17 @@ def encoder(architecture: str, side: int) -> nn.Module:
         )
         return torchvision.models.resnet.BasicBlock(inputs, outputs, 2, shortcut)
 
-    patch = math.ceil(side / 16)
+    patch, width = math.ceil(side / 16), 32 if architecture == "tiny" else 48
     return nn.Sequential(
         nn.PixelUnshuffle(patch),
-        nn.Conv2d(3 * patch**2, 48, 3, padding=1, bias=False),
-        nn.BatchNorm2d(48),
+        nn.Conv2d(3 * patch**2, width, 3, padding=1, bias=False),
+        nn.BatchNorm2d(width),
         nn.ReLU(),
-        block(48, 96),
-        block(96, 192),
+        block(width, 2 * width),
+        block(2 * width, 4 * width),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        perceptron(192, 192, 128),
+        perceptron(4 * width, 4 * width, 128),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args, get_orig
 
 from jaxpriv.errors import JaxprivError
 
-Architecture = Literal["small", "resnet18", "resnet34", "resnet50", "vit"]
+Architecture = Literal["tiny", "small", "resnet18", "resnet34", "resnet50", "vit"]
 Backend = Literal["auto", "xla", "pallas"]
 ContrastiveLoss = Literal["nt_xent", "supcon", "unicon", "private_supcon", "private_unicon"]
 PaperDefence = Literal["both", "attribute", "reconstruction", "none"]
@@ -198,7 +198,7 @@ class EncoderConfig(_Settings):
         precision: Of the activations. ``"auto"`` is bfloat16 on accelerators, float32 on CPUs.
     """
 
-    architecture: Architecture = "small"
+    architecture: Architecture = "tiny"
     image_size: int | None = None
     init: str | None = None
     loss: ContrastiveLoss = "supcon"

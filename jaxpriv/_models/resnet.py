@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Real
 from jaxpriv.config import Architecture
 
 Maps = Float[Array, "n _h _w _c"]
-_LARGEST_CACHED_SIDE = 16
 _for_cpu: ContextVar[bool | None] = ContextVar("for_cpu", default=None)
 
 
@@ -46,14 +45,6 @@ def convolve(x: Maps, kernel: Float[Array, "k k c f"], stride: int) -> Maps:
     if on_cpu and (size == 1 or min(x.shape[1:3]) < size):
         windows = _windows(x, size, stride)
         return jnp.concatenate(windows, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
-
-    if on_cpu and size == 3 and x.shape[1] <= _LARGEST_CACHED_SIDE:
-        return _with_windowed_gradient(x, kernel, stride)
-    return _native(x, kernel, stride)
-
-
-def _native(x: Maps, kernel: Array, stride: int) -> Maps:
-    size, on_cpu = len(kernel), is_for_cpu()
     padding = (size // 2, size // 2)
     if (size, stride) == (7, 2):
         # Three channels fill no vector unit. This is the same sum over 2 × 2 patches of pixels.
@@ -68,27 +59,6 @@ def _native(x: Maps, kernel: Array, stride: int) -> Maps:
             fence(x), kernel, (stride, stride), [padding] * 2, dimension_numbers=layout
         )
     )
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _with_windowed_gradient(x: Maps, kernel: Array, stride: int) -> Maps:
-    """XLA's weight gradient first transposes the maps. One product for each window need not."""
-    return _native(x, kernel, stride)
-
-
-def _forward(x: Maps, kernel: Array, stride: int) -> tuple[Maps, tuple[Maps, Array]]:
-    return _native(x, kernel, stride), (x, kernel)
-
-
-def _backward(stride: int, inputs: tuple[Maps, Array], cotangent: Maps) -> tuple[Maps, Array]:
-    x, kernel = inputs
-    (by_maps,) = jax.linear_transpose(lambda x: _native(x, kernel, stride), x)(cotangent)
-    rows = cotangent.reshape(-1, cotangent.shape[-1])
-    taps = [window.reshape(len(rows), -1).T @ rows for window in _windows(x, len(kernel), stride)]
-    return by_maps, jnp.stack(taps).reshape(kernel.shape)
-
-
-_with_windowed_gradient.defvjp(_forward, _backward)
 
 
 def fold_patches(x: Maps, patch: int) -> Maps:
@@ -152,7 +122,9 @@ class _Layout(NamedTuple):
     bottleneck: bool = False
 
 
+FOR_CPUS = ("tiny", "small")
 _LAYOUTS = {
+    "tiny": _Layout((0, 1, 1), (32, 64, 128)),
     "small": _Layout((0, 1, 1), (48, 96, 192)),
     "resnet18": _Layout((2, 2, 2, 2), (64, 128, 256, 512)),
     "resnet34": _Layout((3, 4, 6, 3), (64, 128, 256, 512)),
@@ -187,8 +159,8 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     """Grey or RGB pixels in 0..255 to float32 features.
 
-    ``"small"`` is for CPUs. It folds patches of pixels into channels, down to a map of at most
-    16 × 16, so its cost hardly depends on the image's size.
+    ``"tiny"`` and ``"small"`` are for CPUs. They fold patches of pixels into channels, down to a
+    map of at most 16 × 16, so their cost hardly depends on the image's size.
 
     Attributes:
         dtype: Of the activations. Weights and batch statistics stay float32.
@@ -201,7 +173,7 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, pixels: Real[Array, "n h w c"], train: bool = False) -> Float[Array, "n d"]:
-        layout, small = _LAYOUTS[self.architecture], self.architecture == "small"
+        layout, small = _LAYOUTS[self.architecture], self.architecture in FOR_CPUS
         norm = functools.partial(
             nn.BatchNorm,
             use_running_average=not train,

@@ -184,8 +184,11 @@ def _replicate(tree: Any, devices: Devices) -> Any:
 
 def _compile(function: Callable, devices: Devices) -> Callable:
     """For ``function(state, shared, rows)``: each device gets its part of ``rows``, split."""
+    on_cpu = devices[0].platform == "cpu"
     if len(devices) == 1:
-        return jax.jit(function, donate_argnums=0)
+        # On a CPU a step's time lies in library calls, and LLVM's further passes only delay it.
+        options = {"xla_backend_optimization_level": 1} if on_cpu else {}
+        return jax.jit(function, donate_argnums=0, compiler_options=options)
     mapped = jax.pmap(
         function, AXIS, in_axes=(None, None, 0), out_axes=None, devices=devices, donate_argnums=0
     )
@@ -196,5 +199,4 @@ def _compile(function: Callable, devices: Devices) -> Callable:
         with hosts.compiling_alike(devices):
             return mapped(state, shared, parts)
 
-    on_cpu = devices[0].platform == "cpu"
     return call

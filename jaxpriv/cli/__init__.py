@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import the heavy libraries when they run."""
 
+import atexit
 import gc
 import sys
 import traceback
@@ -29,7 +30,9 @@ for command in (train, encode, classify, export, audit, svm, prepare, bench):
 
 def main() -> None:
     """Runs a command. Only what did not pass exits with 1, which Python gives to any error."""
-    gc.set_threshold(100_000)  # Imports and tracing make a million objects, and little garbage.
+    # Imports and tracing make a million objects, and little garbage to search them for.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # Pillow warns from 89 million pixels, which phones exceed. jaxpriv has a limit of its own.
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
     try:

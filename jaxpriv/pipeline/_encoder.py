@@ -56,7 +56,9 @@ def read_encoder(source: str) -> tuple[dict[str, Any], dict[str, Any]]:
     architecture: Architecture = "resnet34" if "layer1_2" in blocks else "resnet18"
     if "conv3" in blocks.get("layer4_0", {}):
         architecture = "resnet50"
-    return variables, {"architecture": architecture if "layer4_0" in blocks else "small"}
+    if "layer4_0" not in blocks:
+        architecture = "tiny" if blocks["conv1"]["kernel"].shape[-1] == 32 else "small"
+    return variables, {"architecture": architecture}
 
 
 def starting_from(config: Config, source: str) -> Config:

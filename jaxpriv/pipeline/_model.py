@@ -27,6 +27,7 @@ from jaxpriv._models.apply import (
     require_rows,
     standardise,
 )
+from jaxpriv._models.resnet import FOR_CPUS
 from jaxpriv._runs import AUDIT, CERTIFICATE, CODE, DECISION, ERASURE, KEY, Run, open_run
 from jaxpriv._stats.limits import resolve_limits
 from jaxpriv.audit._results import Decision, decide
@@ -120,7 +121,9 @@ def encode_pixels(
     copies = itertools.cycle(jax.device_put(variables, device) for device in devices)
     on_cpu = devices[0].platform == "cpu"
     # A CPU gains nothing from more, and a single photo is padded to a whole batch.
-    size = _SLOW_BATCH_SIZE if on_cpu and config.encoder.architecture != "small" else BATCH_SIZE
+    size = (
+        _SLOW_BATCH_SIZE if on_cpu and config.encoder.architecture not in FOR_CPUS else BATCH_SIZE
+    )
     batches = (part for batch in batches for part in in_batches(batch, size))
     calls = max(len(devices), 2 * on_cpu)  # A second call uses the cores that one leaves idle.
     with ThreadPoolExecutor(calls) as pool:

@@ -19,6 +19,7 @@ MOST_CODEWORDS = 1024
 MOST_COUNTS = 2**24  # Combinations × private classes × codewords.
 _SUREST_LOG_ODDS = 8.0
 _HARDENING = 1e7
+_SIGNS = np.array([-1, 1], np.float32)  # Stacking the two would take XLA longer to compile.
 
 
 class Code(NamedTuple):
@@ -100,7 +101,7 @@ def probabilities(
     values = features @ code.projection
     for bit in range(code.bits):
         log_odds = values[:, bit, None] + code.offsets[bit, : codewords.shape[1]]
-        codewords = extend(codewords, jax.nn.sigmoid(jnp.stack([-log_odds, log_odds], axis=2)))
+        codewords = extend(codewords, jax.nn.sigmoid(log_odds[:, :, None] * _SIGNS))
     return codewords
 
 

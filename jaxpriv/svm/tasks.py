@@ -147,8 +147,9 @@ def _numbers(table: Table, columns: dict[str, np.ndarray]) -> np.ndarray:
         row, column = faulty[0]
         raise JaxprivError(
             f"{table.place(row)}: {list(columns)[column]!r} is {cells[row, column]!r:.60}, not a "
-            "number. Fill gaps with a fixed value, and give each possible category a column of 0 "
-            "and 1: reading the categories from the data would give away a rare one."
+            "number. Remove a column that is no feature, fill gaps with a fixed value, and give "
+            "each possible category a column of 0 and 1: reading the categories from the data "
+            "would give away a rare one."
         )
     if doubt := reader.ambiguous():
         raise JaxprivError(f"{table.place(doubt[0])} has {doubt[1]!r}, {AMBIGUITY}")

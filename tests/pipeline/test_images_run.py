@@ -48,7 +48,7 @@ def home(tmp_path_factory):
     (home / "labels.csv").write_text("\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXPRIV_CACHE", str(home / "cache"))
-        patch.setitem(resnet._LAYOUTS, "small", resnet._Layout((1,), (8,)))  # Compiles quickly.
+        patch.setitem(resnet._LAYOUTS, "tiny", resnet._Layout((1,), (8,)))  # Compiles quickly.
         yield home
 
 
@@ -126,7 +126,7 @@ def test_an_encoder_starts_from_another_run(trained):
     config = _encoder.starting_from(preset("paper"), str(trained.folder))
     got = _encoder.first_variables(config.encoder, (8, 8, 3))
     jax.tree.map(np.testing.assert_array_equal, got, trained.model.weights["encoder"])
-    assert config.encoder.architecture == "small"
+    assert config.encoder.architecture == "tiny"
 
 
 @pytest.fixture(scope="module")

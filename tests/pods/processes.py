@@ -34,7 +34,7 @@ def _main(command, folder, devices, environment, log, prepare):
     jax.config.update("jax_disable_most_optimizations", True)
     # A small encoder, a short defence and cheap attackers.
     attackers.network = attackers.trees = attackers.linear
-    resnet._LAYOUTS["small"] = resnet._Layout((0,), (8,))
+    resnet._LAYOUTS["tiny"] = resnet._Layout((0,), (8,))
     quick = config.preset("quick")
     brief = quick.defence.schedule.replace(epochs=2, min_steps=0)
     config._PRESETS["quick"] = quick.replace(defence=quick.defence.replace(schedule=brief))

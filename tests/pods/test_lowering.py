@@ -55,7 +55,7 @@ def assert_lowers_without_all_pairs(name, config):
     [*((loss, "auto") for loss in get_args(ContrastiveLoss)), ("private_unicon", "pallas")],
 )
 def test_an_encoders_step(loss, backend, monkeypatch):
-    monkeypatch.setitem(resnet._LAYOUTS, "small", resnet._Layout((0,), (8,)))
+    monkeypatch.setitem(resnet._LAYOUTS, "tiny", resnet._Layout((0,), (8,)))
     encoder = EncoderConfig(image_size=8, loss=loss)
     assert_lowers_without_all_pairs("encoder", Config(encoder, backend=backend))
 

@@ -35,7 +35,7 @@ def assert_splitting_changes_nothing(stage):
     "loss", ["nt_xent", "supcon", "unicon", "private_supcon", "private_unicon"]
 )
 def test_a_contrastive_step_is_the_same_on_four_devices(loss, monkeypatch):
-    monkeypatch.setitem(resnet._LAYOUTS, "small", resnet._Layout((0,), (8,)))  # Compiles quickly.
+    monkeypatch.setitem(resnet._LAYOUTS, "tiny", resnet._Layout((0,), (8,)))  # Compiles quickly.
     augmentation = Augmentation(flip=True, grey=0.2)
     encoder = EncoderConfig(image_size=4, loss=loss, augmentation=augmentation, schedule=ONE_STEP)
     assert_splitting_changes_nothing(synthetic_stage("encoder", Config(encoder), ROWS))
