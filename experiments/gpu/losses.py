@@ -16,7 +16,7 @@ import torch_losses
 from gpu.card import DEVICE, REHEARSAL, time_torch
 from gpu.turns import Figure, Steps
 from jaxpriv import losses
-from jaxpriv.bench._cases import DEPENDENCE, Case
+from jaxpriv.bench._cases import TWO_TOWERS, Case
 from jaxpriv.bench._timing import check_loss, relative_errors, time_calls
 
 SIZES = (256, 512) if REHEARSAL else (8192, 65536)
@@ -28,7 +28,7 @@ CHECKED_ROWS = 200 if REHEARSAL else 1500
 def checks(loss: str) -> Steps:
     kinds = [(128, "bfloat16"), (128, "float32"), (520, "bfloat16")]
     for (d, dtype), backend, hard in itertools.product(kinds, ("pallas", "xla"), (False, True)):
-        if backend == "xla" or not (REHEARSAL or (d > 128 and loss in DEPENDENCE)):
+        if backend == "xla" or not (REHEARSAL or d > 256):
             case = Case(loss, CHECKED_ROWS, d, dtype, hard=hard)
             yield {"d": d}, lambda c=case, b=backend: dataclasses.asdict(check_loss(c, b))
 
@@ -98,7 +98,9 @@ def times(loss: str) -> Steps:
     }
     names = {(n, d): {"loss": loss, "n": n, "d": d} for n, d in cells}
     for key, cell in cells.items():
-        for backend in ("auto", "xla", "dense")[: 3 if key[0] == SIZES[0] else 2]:
+        is_narrow = key[1] <= 256 and not REHEARSAL
+        other = ["pallas" if loss in TWO_TOWERS else "xla"] * is_narrow  # What "auto" is not.
+        for backend in ["auto", *other, *["dense"] * (key[0] == SIZES[0])]:
             yield names[key], functools.partial(cell.compile, backend)
         for peer in ("torch", "Inf-CL")[: 2 if loss == "clip" and not REHEARSAL else 1]:
             yield names[key], functools.partial(cell.compile_peer, peer)

@@ -13,7 +13,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxpriv.losses._kernels import panels, ring, xla
-from jaxpriv.losses._kernels.pair import Pair
 from jaxpriv.losses._kernels.tile import Rows, Terms, Tile, Tree
 
 # The last two run a fused kernel in Pallas's interpreter, on any machine and very slowly.
@@ -24,7 +23,6 @@ MEASURED_CARD = "NVIDIA H100"
 MEASURED_JAX = (0, 11, 2)
 MEASURED_ROWS = 8192  # And more. At 1,024 XLA was the faster.
 MEASURED_WIDTHS = range(65, 129)  # The kernel pads all of these to 128.
-WIDEST_NARROW_ROW = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +42,9 @@ def reduce_pairs(
     as `kept`.
     """
     rows = ring.varying_like(rows, rows)
-    is_fused = _is_fused(placement.backend, rows, None)
-    # Two gradients at once spill registers.
-    is_fused &= placement.backend != "auto" or len(tile.outputs(rows).weighted) <= 1
+    is_fused = placement.backend != "xla" and (
+        placement.backend != "auto" or _measured_faster(tile, rows)
+    )
     names: frozenset[str] = frozenset()
     if keep and not is_fused:
         names = xla.worth_keeping(rows, rows.size * ring.device_count(placement.axis_name))
@@ -69,10 +67,9 @@ def reduce_pairs(
     return totals, (kept_own, kept_visits)
 
 
-def has_whole_rows(placement: Placement, rows: Rows, columns: Rows) -> bool:
-    """Whether `reduce_across` would meet all the columns in each of XLA's own panels."""
-    is_alone = ring.device_count(placement.axis_name) == 1
-    return is_alone and not _is_fused(placement.backend, rows, columns)
+def has_whole_rows(placement: Placement) -> bool:
+    """Whether `reduce_across` would meet all the columns in each of XLA's panels."""
+    return placement.backend in ("auto", "xla") and ring.device_count(placement.axis_name) == 1
 
 
 def reduce_across(
@@ -81,17 +78,17 @@ def reduce_across(
     """Totals a symmetric `tile` between two batches, for this device's rows and for its columns.
 
     The columns' weighted totals are transposed. The last result saves work when a later pass gets
-    it as `kept`.
+    it as `kept`. No fused kernel has been timed on this, so `"auto"` takes none.
     """
     rows, columns = ring.varying_like((rows, columns), (rows, columns))
-    if has_whole_rows(placement, rows, columns):
+    if has_whole_rows(placement):
         keep = xla.worth_keeping(rows, columns.size) if kept is None else frozenset()
         return panels.reduce_across(tile, rows, columns, keep, kept)
 
     def meet(visitors: Rows) -> tuple[Terms, Terms]:
-        if _is_fused(placement.backend, rows, columns):
-            return _fused(placement.backend, _Job(tile, True), rows, visitors)
-        return _Job(tile, True).walk(Pair, rows, visitors)
+        if placement.backend in ("auto", "xla"):
+            return _Job(tile, True).walk(rows, visitors)
+        return _fused(placement.backend, _Job(tile, True), rows, visitors)
 
     if ring.device_count(placement.axis_name) == 1:
         return *meet(columns), None
@@ -105,12 +102,11 @@ class _Job:
     tile: Tile
     both: bool
 
-    def walk(self, kind: type[Pair], rows: Rows, visitors: Rows | None) -> Tree:
+    def walk(self, rows: Rows, visitors: Rows | None) -> Tree:
         """With XLA's walkers."""
         if visitors is None:
-            return xla.reduce_pairs(self.tile, rows, frozenset(), None, kind)[0]
-        tile = dataclasses.replace(self.tile, one_sided=self.tile.one_sided or not self.both)
-        totals = panels.reduce_across(tile, rows, visitors, frozenset(), None, kind)
+            return xla.reduce_pairs(self.tile, rows, frozenset(), None)[0]
+        totals = panels.reduce_across(self.tile, rows, visitors, frozenset(), None)
         return totals[:2] if self.both else totals[0]
 
     def stream(self, kernel: Callable[..., Terms], rows: Rows, visitors: Rows | None) -> Tree:
@@ -125,9 +121,7 @@ class _Job:
         return totals, xla.turned(kernel(tile, visitors, rows))
 
 
-def _is_fused(backend: Backend, rows: Rows, columns: Rows | None) -> bool:
-    if backend != "auto":
-        return backend != "xla"
+def _measured_faster(tile: Tile, rows: Rows) -> bool:
     widths = [matrix.shape[1] for matrix in rows.matrices.values()]
     return (
         jax.local_devices()[0].device_kind.startswith(MEASURED_CARD)
@@ -135,48 +129,32 @@ def _is_fused(backend: Backend, rows: Rows, columns: Rows | None) -> bool:
         and rows.size >= MEASURED_ROWS
         and bool(widths)
         and all(width in MEASURED_WIDTHS for width in widths)
+        and len(tile.outputs(rows).weighted) <= 1  # Two gradients at once spill registers.
     )
-
-
-def _on_gpu(job: _Job, rows: Rows, interpret: bool) -> tuple[Callable, str | None]:
-    """The kernel that suits these rows, and why it cannot take them, if it cannot."""
-    from jaxpriv.losses._kernels import gpu, gpu_wide  # Pallas is slow to import.
-
-    is_wide = any(matrix.shape[1] > WIDEST_NARROW_ROW for matrix in rows.matrices.values())
-    if is_wide and not ((reason := gpu_wide.obstacle(rows)) and not gpu.obstacle(rows)):
-        kind = gpu_wide.InterpretedPair if interpret else gpu_wide.Pair
-        return functools.partial(job.walk, kind), reason
-    kernel = functools.partial(gpu.reduce_pairs, interpret=interpret)
-    return functools.partial(job.stream, kernel), gpu.obstacle(rows)
-
-
-def _on_tpu(job: _Job, rows: Rows, interpret: bool) -> tuple[Callable, str | None]:
-    from jaxpriv.losses._kernels import tpu
-
-    kernel = functools.partial(tpu.reduce_pairs, interpret=interpret)
-    return functools.partial(job.stream, kernel), tpu.obstacle(rows)
 
 
 def _fused(backend: Backend, job: _Job, rows: Rows, visitors: Rows | None) -> Tree:
     """Does the job with a fused kernel. Where there is none, `"auto"` takes XLA."""
-    plain = functools.partial(job.walk, Pair)
+    from jaxpriv.losses._kernels import gpu, tpu  # Pallas is slow to import.
+
     if backend in ("interpret_gpu", "interpret_tpu"):
-        run, reason = (_on_gpu if backend == "interpret_gpu" else _on_tpu)(job, rows, True)
-        if reason:
+        kernel = gpu if backend == "interpret_gpu" else tpu
+        if reason := kernel.obstacle(rows):
             raise ValueError(f"backend={backend!r} {reason}")
-        return _interpret(run, plain, rows, visitors)
+        run = functools.partial(job.stream, functools.partial(kernel.reduce_pairs, interpret=True))
+        return _interpret(run, job.walk, rows, visitors)
 
-    def branch(run: Callable, reason: str | None) -> Callable:
+    def on(kernel: Any) -> Callable:
+        reason = "runs on Hopper GPUs and on TPUs only" if kernel is None else kernel.obstacle(rows)
         if not reason:
-            return run
-        return plain if backend == "auto" else functools.partial(_refuse, reason, plain)
+            return functools.partial(job.stream, kernel.reduce_pairs)
+        return job.walk if backend == "auto" else functools.partial(_refuse, reason, job.walk)
 
-    branches = {"default": branch(plain, "runs on Hopper GPUs and on TPUs only")}
     # A machine without a GPU may be exporting for one.
-    if getattr(jax.local_devices()[0], "compute_capability", "9.0") == "9.0":
-        branches["cuda"] = branch(*_on_gpu(job, rows, False))
+    is_other_gpu = getattr(jax.local_devices()[0], "compute_capability", "9.0") != "9.0"
+    branches = {"cuda": on(None if is_other_gpu else gpu), "default": on(None)}
     if backend == "pallas":
-        branches["tpu"] = branch(*_on_tpu(job, rows, False))
+        branches["tpu"] = on(tpu)
     return lax.platform_dependent(rows, visitors, **branches)
 
 

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpriv.losses._kernels import ring, xla
-from jaxpriv.losses._kernels.pair import Pair
 from jaxpriv.losses._kernels.tile import Rows, Terms, Tile, Tree, contract, pad_rows, round_up
 
 # Below this share of the two squared norms, a squared distance has under four digits in float32.
@@ -109,7 +108,7 @@ def reduce_pairs(tile: Tile, rows: Rows, given: dict[str, Tree], axis_name: ring
         squared = {name: squared_distances(*sides) for name, sides in sources.items()}
         index = jnp.arange(height, dtype=jnp.uint32)
         distinct = (top + index)[:, None] != left + index if others is None else None
-        pair = Pair(tile, down, along, squared, distinct)
+        pair = xla.Pair(tile, down, along, squared, distinct)
         terms = pair.for_rows()
         for name in pair.weights.keys() & given.keys():
             weights = pair.weights[name]

@@ -1,4 +1,4 @@
-"""The fused kernel for narrow rows on Hopper GPUs, in Mosaic GPU.
+"""The fused kernel for Hopper GPUs, in Mosaic GPU.
 
 A block keeps 64 rows per warpgroup in shared memory while one more warpgroup streams the columns
 past them. A tile goes from the tensor cores through the tile's mathematics and, as weights, back
@@ -35,7 +35,6 @@ MULTIPROCESSORS = 132
 SHARED_BYTES = 220 * 1024  # Of 227 KiB; the rest is for the vectors and barriers.
 # What each computing thread may use, when the copying warpgroup gives up its own.
 REGISTERS = {1: 232, 2: 232, 3: 160}
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +64,8 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         pad_rows(block, round_up(block.size, max(HEIGHT, plan.columns)))
         for block in (rows, visitors or rows)
     )
-    size, mine = own.size, as_operands(own)
-    operands = (mine, mine if visitors is None else as_operands(other))
+    size, mine = own.size, _operands(own)
+    operands = (mine, mine if visitors is None else _operands(other))
     blocks = pl.cdiv(size, HEIGHT * plan.warpgroups)
     splits = _splits(blocks, other.size // plan.columns)
     out_type = Terms(
@@ -90,7 +89,10 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         grid_names=("block", "split"),
         num_threads=plan.warpgroups + 1,
         thread_name="warpgroup",
-        **launch_options(interpret),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        **({"interpret": plgpu.InterpretGPUParams(detect_races=True)} if interpret else {}),  # type: ignore[attr-defined]
     )(*jax.tree.leaves(operands))
     parts = ring.varying_like(rebuild(out_type, results), rows)
     return Terms(
@@ -100,17 +102,6 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
             for name, part in parts.weighted.items()
         },
     )
-
-
-def launch_options(interpret: bool, **parameters: Any) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "compiler_params": plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, **parameters
-        )
-    }
-    if interpret:
-        options["interpret"] = plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
-    return options
 
 
 def _padded_width(rows: Rows, name: str) -> int:
@@ -152,18 +143,17 @@ def _splits(blocks: int, steps: int) -> int:
     return min(range(1, min(steps, 8) + 1), key=cost)
 
 
-def as_operands(rows: Rows) -> tuple[dict[str, list[Array]], Array]:
+def _operands(rows: Rows) -> tuple[dict[str, list[Array]], Array]:
     """The matrices as bfloat16 pieces, and all vectors as one array of 32-bit words."""
     matrices: dict[str, list[Array]] = {}
     for name, matrix in rows.matrices.items():
         rest = jnp.pad(matrix, [(0, 0), (0, _padded_width(rows, name) - matrix.shape[1])])
         matrices[name] = []
-        for _ in range(_piece_count(matrix.dtype) - 1):
+        for _ in range(_piece_count(matrix.dtype)):
             # XLA would optimise a round trip through `astype` away.
             piece = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7)
             matrices[name].append(piece.astype(jnp.bfloat16))
             rest -= piece
-        matrices[name].append(rest.astype(jnp.bfloat16))
     vectors = jax.tree.leaves(rows._replace(matrices={}))
     return matrices, jnp.stack([lax.bitcast_convert_type(v, jnp.int32) for v in vectors])
 
@@ -200,10 +190,11 @@ class _Kernel:
 
     def scratch(self, own: Tree, others: Tree) -> _Scratch:
         plan = self.plan
+        swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
         def buffers(matrices: Tree, words: Array, count: int, height: int) -> tuple[Tree, Any]:
             def buffer(piece: Array) -> Any:
-                return plgpu.SMEM((count, height, piece.shape[1]), piece.dtype, transforms=SWIZZLED)
+                return plgpu.SMEM((count, height, piece.shape[1]), piece.dtype, transforms=swizzled)
 
             vectors = plgpu.SMEM((count, len(words), height), jnp.int32)
             return jax.tree.map(buffer, matrices), vectors
@@ -309,9 +300,16 @@ class _Kernel:
     def load(self, buffers: Tree, slot: Array, axis: int) -> Rows:
         """A block with its matrices in shared memory, and its vectors spread over a tile."""
         matrices, words = buffers
-        model, shape = (self.rows, self.columns)[axis], (HEIGHT, self.plan.columns)
+        model = (self.rows, self.columns)[axis]._replace(matrices={})
+        layout = plgpu.Layout.WGMMA.reduce(1 - axis)
+        spread = []
+        for k, vector in enumerate(jax.tree.leaves(model)):
+            word = plgpu.load(words.at[slot, k], layout=layout)  # type: ignore[call-arg]
+            value = lax.bitcast_convert_type(word, vector.dtype)
+            value = lax.broadcast_in_dim(value, (HEIGHT, self.plan.columns), [axis])
+            spread.append(plgpu.layout_cast(value, plgpu.Layout.WGMMA))
         pieces = {name: [ref.at[slot] for ref in refs] for name, refs in matrices.items()}
-        return spread(model, words.at[slot], shape, axis)._replace(matrices=pieces)
+        return rebuild(model, spread)._replace(matrices=pieces)
 
     def evaluate(
         self, products: Tree, anchors: Rows, others: Callable[[], Rows], offset: Array
@@ -319,8 +317,14 @@ class _Kernel:
         """One tile's totals for each row, and its weights in bfloat16 pieces."""
 
         def terms(on_diagonal: bool) -> tuple[dict[str, Array], dict[str, list[Array]]]:
-            apart = distinct((HEIGHT, self.plan.columns), offset) if on_diagonal else None
-            scalars, weighted = self.tile.between(products, anchors, others(), apart)
+            distinct = None
+            if on_diagonal:
+                shape, layout = (HEIGHT, self.plan.columns), plgpu.Layout.WGMMA
+                row, column = (
+                    plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in (0, 1)
+                )
+                distinct = row + offset != column
+            scalars, weighted = self.tile.between(products, anchors, others(), distinct)
             return (
                 {name: self.tile.reduce(values, 1) for name, values in scalars.items()},
                 {name: _split(w, len(anchors.matrices[name])) for name, w in weighted.items()},
@@ -330,24 +334,6 @@ class _Kernel:
             return terms(False)
         crosses = (offset > -HEIGHT) & (offset < self.plan.columns)
         return lax.cond(crosses, lambda: terms(True), lambda: terms(False))
-
-
-def spread(model: Rows, words: Any, shape: tuple[int, ...], axis: int) -> Rows:
-    """The vectors of a block like `model`, from shared memory, spread over a tile."""
-    model, layout, vectors = model._replace(matrices={}), plgpu.Layout.WGMMA, []
-    for k, vector in enumerate(jax.tree.leaves(model)):
-        word = plgpu.load(words.at[k], layout=layout.reduce(1 - axis))  # type: ignore[call-arg]
-        value = lax.bitcast_convert_type(word, vector.dtype)
-        vectors.append(plgpu.layout_cast(lax.broadcast_in_dim(value, shape, [axis]), layout))
-    return rebuild(model, vectors)
-
-
-def distinct(shape: tuple[int, ...], offset: Array) -> Array:
-    """False where a row meets itself, if the first row lies `offset` after the first column."""
-    row, column = (
-        plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
-    )
-    return row + offset != column
 
 
 def _fetch(source: Tree, start: Array, target: Tree, slot: Array, barrier: Any) -> None:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpriv.losses._kernels import ring, xla
-from jaxpriv.losses._kernels.pair import Pair
 from jaxpriv.losses._kernels.tile import (
     Rows,
     Terms,
@@ -25,28 +24,26 @@ from jaxpriv.losses._kernels.tile import (
 
 # Each panel adds to the whole of the columns' totals, so a low one would mostly move those about.
 PANEL_ROWS = {"cpu": 512, "gpu": 4096, "tpu": 2048}
-MOST_PANEL_BYTES = {"cpu": 2**27, "gpu": 2**32, "tpu": 2**31}
+MOST_PANEL_PAIRS = {"cpu": 2**24, "gpu": 2**29, "tpu": 2**28}
 
 
 def reduce_across(
-    tile: Tile, rows: Rows, columns: Rows, keep: frozenset[str], kept: Tree, kind: type[Pair] = Pair
+    tile: Tile, rows: Rows, columns: Rows, keep: frozenset[str], kept: Tree
 ) -> tuple[Terms, Terms, Tree]:
-    """The totals of each row and of each column. The rest is as in `xla.reduce_pairs`."""
+    """The totals of each row and of each column. `keep` and `kept` are as in `xla.reduce_pairs`."""
 
     def visit(panel: Rows, known: Tree) -> Tree:
-        by_row, by_column, products = reduce_panel(tile, panel, columns, known, kind)
+        by_row, by_column, products = reduce_panel(tile, panel, columns, known)
         return (by_row, {name: products[name] for name in keep}), by_column
 
-    (by_row, kept), by_column = scan(visit, rows, columns, kept, tile, kind)
+    (by_row, kept), by_column = scan(visit, rows, columns, kept, tile)
     return by_row, by_column, kept
 
 
-def reduce_panel(
-    tile: Tile, rows: Rows, columns: Rows, known: Tree, kind: type[Pair] = Pair
-) -> tuple[Terms, Terms, Tree]:
+def reduce_panel(tile: Tile, rows: Rows, columns: Rows, known: Tree) -> tuple[Terms, Terms, Tree]:
     """The same for one panel, with all of its inner products."""
-    pair = kind(dataclasses.replace(tile, pooled=frozenset()), rows, columns, known, None)
-    transposed = {name: rows.matrices[name].T for name in tile.outputs(rows, columns).weighted}
+    pair = xla.Pair(dataclasses.replace(tile, pooled=frozenset()), rows, columns, known, None)
+    transposed = {name: rows.matrices[name].T for name in pair.weights}
     if rows.size < columns.size:
         # XLA would fold this into the product, and a CPU would then take its slower one. That
         # pays only where it also saves transposing the result.
@@ -60,13 +57,12 @@ def scan(
     columns: Rows,
     per_row: Tree,
     tile: Tile | None = None,
-    kind: type[Pair] = Pair,
 ) -> Tree:
     """Runs `visit(panel, its part of per_row) -> (results by row, totals by column)` on each panel.
 
     Joins the first, and adds up the second, or merges them as `tile` does.
     """
-    count, height = _layout(rows.size, columns.size * kind.BYTES)
+    count, height = _layout(rows.size, columns.size)
     if count == 1:
         return visit(rows, per_row)
     parts = pad_rows(rows, count * height), append_zero_rows(per_row, count * height - rows.size)
@@ -94,10 +90,10 @@ def scan(
     return jax.tree.map(lambda a: a[: rows.size], by_row), by_column
 
 
-def _layout(rows: int, row_bytes: int) -> tuple[int, int]:
+def _layout(rows: int, columns: int) -> tuple[int, int]:
     """How many panels, and how high."""
     platform = jax.default_backend()
-    most = min(PANEL_ROWS.get(platform, 2048), MOST_PANEL_BYTES.get(platform, 2**31) // row_bytes)
+    most = min(PANEL_ROWS.get(platform, 2048), MOST_PANEL_PAIRS.get(platform, 2**28) // columns)
     count = max(1, round(rows / max(most, 1)))
     height = round_up(-(-rows // count), xla.ROW_MULTIPLE.get(platform, 128))
     return -(-rows // height), height

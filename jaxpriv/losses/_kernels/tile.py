@@ -10,7 +10,8 @@ from jax import Array, lax
 
 Tree = Any
 
-WIDEST_FUSED_ROW = 256  # Past this a row's gradient does not fit beside the tile.
+# Past this the matrix products are nearly all of the cost, and fusing has nothing left to save.
+WIDEST_FUSED_ROW = 256
 NO_EXPONENT = -1e30  # Adds nothing to a sum of exponentials, and unlike -inf makes no NaN.
 
 
@@ -78,15 +79,6 @@ class Tile:
         flags = both(anchors.live, others.live)
         live = None if flags is None else flags != 0
         return self.terms(products, anchors.vectors, others.vectors, both(distinct, live))
-
-    def names_by_column(self, scalars: dict[str, Any]) -> list[str]:
-        return [] if self.one_sided else [name for name in scalars if name not in self.pooled]
-
-    def by_column(self, scalars: Tree, products: Tree, anchors: Rows, others: Rows) -> Tree:
-        """The scalars that the columns are credited with, given those of the rows."""
-        if not self.symmetric:
-            scalars = self.between(products, others, anchors, None).scalars
-        return {name: scalars[name] for name in self.names_by_column(scalars)}
 
     def reduce(self, scalars: Array, axis: int, keepdims: bool = False) -> Array:
         if self.total != "logsumexp":

@@ -105,7 +105,7 @@ def _sweep(towers: Towers, inputs: Inputs, blocks: Blocks, weights: Array | None
     positives = LOG_2 * jnp.sum(inputs.queries * inputs.keys[: queries.size], axis=1)
     own = positives, inputs.bias, weights
     passes = _sigmoid_pass if towers.kind == "sigmoid" else _softmax_passes
-    if towers.kind != "both" and backends.has_whole_rows(towers.placement, *blocks):
+    if towers.kind != "both" and backends.has_whole_rows(towers.placement):
         visit = functools.partial(passes, towers, panels.reduce_panel, keys)
         (values, by_query), by_key = panels.scan(visit, queries, keys, own)
     else:

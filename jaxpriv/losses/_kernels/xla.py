@@ -1,6 +1,7 @@
 """Walks the tiles within one block with plain XLA, on any platform."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpriv.losses._kernels.pair import Pair
 from jaxpriv.losses._kernels.tile import (
     Rows,
     Terms,
     Tile,
     Tree,
+    contract,
     pad_rows,
     round_up,
     sum_dtype,
@@ -45,9 +46,7 @@ def worth_keeping(rows: Rows, others: int) -> frozenset[str]:
     )
 
 
-def reduce_pairs(
-    tile: Tile, rows: Rows, keep: frozenset[str], kept: Tree, kind: type[Pair] = Pair
-) -> tuple[Terms, Tree]:
+def reduce_pairs(tile: Tile, rows: Rows, keep: frozenset[str], kept: Tree) -> tuple[Terms, Tree]:
     """Totals `tile` for each of `rows`, over the other rows.
 
     Args:
@@ -55,7 +54,6 @@ def reduce_pairs(
         rows: One block.
         keep: The matrices whose inner products to return for a later pass.
         kept: What an earlier pass over the same block returned, or None.
-        kind: What computes a tile.
     """
     platform = jax.default_backend()
     count = max(1, round(rows.size / TILE_ROWS.get(platform, 2048)))
@@ -69,7 +67,7 @@ def reduce_pairs(
 
     padded = pad_rows(rows, count * height)
     blocks = jax.tree.map(lambda a: a.reshape(count, height, *a.shape[1:]), padded)
-    totals, kept = _Walk(tile, blocks, keep, kind).within(kept or (None, None))
+    totals, kept = _Walk(tile, blocks, keep).within(kept or (None, None))
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: rows.size], totals), kept
 
 
@@ -80,7 +78,6 @@ class _Walk:
     tile: Tile
     blocks: Rows
     keep: frozenset[str]
-    kind: type[Pair]
 
     def within(self, kept: Tree) -> tuple[Terms, Tree]:
         """Visits each pair of blocks once, and credits both."""
@@ -140,10 +137,10 @@ class _Walk:
         _, totals, room = lax.while_loop(lambda carry: carry[0] < steps, advance, start)
         return totals, {name: (room | (kept or {}))[name] for name in self.keep}
 
-    def pair(self, i: Index, j: Index, known: Tree, on_diagonal: bool = False) -> Pair:
+    def pair(self, i: Index, j: Index, known: Tree, on_diagonal: bool = False) -> "Pair":
         rows = _block(self.blocks, i)
         distinct = ~jnp.eye(rows.size, dtype=bool) if on_diagonal else None
-        return self.kind(self.tile, rows, _block(self.blocks, j), known, distinct)
+        return Pair(self.tile, rows, _block(self.blocks, j), known, distinct)
 
     def nothing(self) -> Terms:
         """The totals before any tile."""
@@ -199,3 +196,47 @@ def full_like(rows: Rows, shape: tuple[int, ...], value: float, dtype: Any) -> A
     """A constant that `vmap` and `shard_map` take to differ wherever the rows do."""
     row = jax.tree.leaves(rows)[0].ravel()[0].astype(dtype)
     return jnp.broadcast_to(jnp.where(False, row, jnp.asarray(value, dtype)), shape)
+
+
+class Pair:
+    """One tile: the terms between two blocks."""
+
+    def __init__(
+        self, tile: Tile, rows: Rows, columns: Rows, known: Tree, distinct: Array | None
+    ) -> None:
+        self.tile, self.columns = tile, columns
+        self.products = dict(known or {})
+        for name in sorted(rows.matrices.keys() - self.products.keys()):
+            self.products[name] = contract(rows.matrices[name], columns.matrices[name], (1, 1))
+        shape = (rows.size, columns.size)
+        self.down, self.along = (
+            jax.tree.map(
+                functools.partial(lax.broadcast_in_dim, shape=shape, broadcast_dimensions=[axis]),
+                side._replace(matrices={}),
+            )
+            for axis, side in enumerate((rows, columns))
+        )
+        self.scalars, weights = tile.between(self.products, self.down, self.along, distinct)
+        self.weights = {name: w.astype(rows.matrices[name].dtype) for name, w in weights.items()}
+
+    def for_rows(self) -> Terms:
+        matrices = self.columns.matrices
+        return Terms(
+            {name: self.tile.reduce(values, 1) for name, values in self.scalars.items()},
+            {name: contract(w, matrices[name], (1, 0)) for name, w in self.weights.items()},
+        )
+
+    def for_both(self, transposed_rows: dict[str, Array]) -> tuple[Terms, Terms]:
+        """The totals of the rows, and those of the columns with their products transposed."""
+        for_rows, pooled, scalars = self.for_rows(), self.tile.pooled, self.scalars
+        for_rows.scalars.update(
+            {name: 2 * for_rows.scalars[name] for name in pooled & scalars.keys()}
+        )
+        if self.tile.one_sided:
+            scalars = {}
+        elif not self.tile.symmetric:
+            scalars = self.tile.between(self.products, self.along, self.down, None).scalars
+        return for_rows, Terms(
+            {name: self.tile.reduce(s, 0) for name, s in scalars.items() if name not in pooled},
+            {name: contract(transposed_rows[name], w, (1, 0)) for name, w in self.weights.items()},
+        )
