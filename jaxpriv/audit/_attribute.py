@@ -83,7 +83,9 @@ def cross_fit(
         fold = Fold.of(cells, split, int(rng.integers(2**31)))
         if len(np.unique(fold.secret)) > 1 and len(fold.validation) and len(split.test):
             attacks = [functools.partial(attack, fold) for attack in attackers.values()]
-            scores = np.stack(in_parallel(attacks, feature_bytes), dtype=np.float64)
+            found = in_parallel(attacks, feature_bytes + log_odds.nbytes)
+            scores = np.stack(found, dtype=np.float64)
+            del found
             scores -= scores.mean(axis=2, keepdims=True)
             held_out = scores[:, len(fold.validation) :]
             blended = _blend(_blend(scores, fold, _MIX_SHRINKAGE)[None], fold, _SCALE_SHRINKAGE)
