@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxpriv._distributed import hosts
 from jaxpriv._io import locate, remove
+from jaxpriv._models.resnet import FOR_CPUS
 from jaxpriv._runs import Record, Run, differences, lock_run, saved_record
 from jaxpriv._training.devices import Hardware, fit_batch
 from jaxpriv.config import Config, DefenceConfig
@@ -29,6 +30,7 @@ def start_or_resume(
     config_for: Callable[[Hardware, int], Config],
     further_test_people: int,
     devices: hosts.Devices,
+    names_encoder: bool,
 ) -> Iterator[tuple[Run, Config]]:
     """Yields a run, which the leading host alone has locked and may write to, and its settings.
 
@@ -38,12 +40,16 @@ def start_or_resume(
         config_for: The settings for the hardware that the run first started on, and for its
             further test people.
         further_test_people: For a new run. One that resumes keeps those that it began with.
+        names_encoder: If not, a run keeps the encoder for CPUs that it began with.
     """
 
     def record_after(earlier: Record | None) -> Record:
         hardware = Hardware.of(devices)._asdict() if earlier is None else earlier["hardware"]
         further = further_test_people if earlier is None else earlier.get(FURTHER_TEST_PEOPLE, 0)
         config = dataclasses.asdict(config_for(Hardware(**hardware), further))
+        if earlier and not names_encoder:
+            first = _with_new_settings(earlier)["config"]["encoder"]["architecture"]
+            config["encoder"] |= {"architecture": first} if first in FOR_CPUS else {}
         return {"config": config, "data": data, "hardware": hardware, FURTHER_TEST_PEOPLE: further}
 
     def default_folder() -> str:

@@ -134,8 +134,11 @@ def train(
         config_for = functools.partial(
             _fit_config, config, examples, batch_size, learning_rate, devices
         )
+        is_default = config.encoder.architecture == Config().encoder.architecture
+        names_encoder = bool(not is_default or options.get("encoder") or config.encoder.init)
+        data = examples.describe()
         run, config = held.enter_context(
-            start_or_resume(out, examples.name, examples.describe(), config_for, further, devices)
+            start_or_resume(out, examples.name, data, config_for, further, devices, names_encoder)
         )
         further = run.record[FURTHER_TEST_PEOPLE]
         examples = with_test_people(examples, further, config.seed)

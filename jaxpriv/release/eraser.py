@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.polynomial import Chebyshev
+from scipy import special
 
 from jaxpriv._models.apply import in_float32
 from jaxpriv._training import flow
@@ -52,6 +54,25 @@ class Strength(NamedTuple):
 
     noise: Any
     shifts: Any
+
+
+def normal_quantile(draws: Array) -> Array:
+    """Uniform draws as Gaussian ones. JAX's own function works on bits, which ONNX cannot follow.
+
+    The quantile over 2u - 1 is smooth in the root of -log(4u(1 - u)), so a short series gives it.
+    """
+
+    def ratio(root: np.ndarray) -> np.ndarray:
+        centred = np.sqrt(-np.expm1(-(root**2)))
+        return -special.ndtri(np.exp(-(root**2)) / (2 + 2 * centred)) / centred
+
+    first, *terms = Chebyshev.interpolate(ratio, 20, (0, 4)).coef.tolist()
+    draws = jnp.maximum(draws, _LEAST_DRAW)
+    place = jnp.sqrt(jnp.abs(jnp.log(4 * draws * (1 - draws)))) / 2 - 1
+    last, before = jnp.zeros_like(place), jnp.zeros_like(place)
+    for term in terms[::-1]:  # Clenshaw's recurrence.
+        last, before = term + 2 * place * last - before, last
+    return (2 * draws - 1) * (first + place * last - before)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -106,7 +127,7 @@ class Eraser:
         rest, context = basis.split(
             features, posterior(self.reader, self.targets, basis.trends, features)
         )
-        drawn = jax.scipy.special.ndtri(jnp.maximum(draws[:, :-1], _LEAST_DRAW))
+        drawn = normal_quantile(draws[:, :-1])
         scaled = (rest + noise * drawn) / jnp.sqrt(basis.variances + noise**2)
         return flow.follow(self.flow_params, scaled, noise, context, basis.variances), context
 

@@ -16,7 +16,7 @@ DATA = {"rows": 10**6, "preparation": {"size": 8}}
 CONFIG = preset(defence="both")
 
 
-def start(out, devices, config=CONFIG, data=DATA):
+def start(out, devices, config=CONFIG, data=DATA, named=False):
     """The folder and the encoder's batch size, with the CPU's devices taken for accelerators."""
 
     def config_for(hardware, further_test_people):
@@ -24,7 +24,7 @@ def start(out, devices, config=CONFIG, data=DATA):
         schedule = scale("encoder", config.encoder.schedule, "auto", 10**6, pod)
         return config.replace(encoder=config.encoder.replace(schedule=schedule))
 
-    with start_or_resume(out, "data", data, config_for, 0, jax.devices()[:devices]) as (
+    with start_or_resume(out, "data", data, config_for, 0, jax.devices()[:devices], named) as (
         run,
         settled,
     ):
@@ -55,3 +55,16 @@ def test_a_run_of_an_earlier_version_resumes_unless_a_new_setting_is_used():
     assert start(None, 4, data=DATA | {"new": 1}) == (folder, 64)
     with pytest.raises(JaxprivError, match="seed was 0 and is now 1"):
         start(folder, 1, CONFIG.replace(seed=1))
+
+
+def test_a_run_keeps_the_default_encoder_of_its_day_unless_another_is_named():
+    small, resnet = (
+        CONFIG.replace(encoder=CONFIG.encoder.replace(architecture=name))
+        for name in ("small", "resnet18")
+    )
+    other = start(None, 1, resnet, named=True)[0]
+    folder = start(None, 1, small, named=True)[0]
+    assert start(None, 1)[0] == start(folder, 1)[0] == folder != other
+    for out, named in ((folder, True), (other, False)):
+        with pytest.raises(JaxprivError, match="architecture"):
+            start(out, 1, named=named)
