@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+import torch._functorch.config
 import torch_losses
 
 from gpu.card import DEVICE, REHEARSAL, time_torch

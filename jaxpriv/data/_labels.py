@@ -47,10 +47,16 @@ def _keys(texts: Sequence[str]) -> list[str]:
     return ["" if key in empty else key for key in keys]
 
 
-def read_people(table: Table, name: str) -> np.ndarray:
+def _is_empty(text: str) -> bool:
+    """By this cell alone, where `_keys` looks at the whole column."""
+    return fold(text) in _EMPTY | _EMPTY_AMONG_NUMBERS
+
+
+def read_people(table: Table, name: str, by_cell: bool = False) -> np.ndarray:
     """A number for each row's person, and -1 where the cell is empty. No two ids are merged."""
     texts, inverse = _distinct(table.values(name))
-    alike = [re.sub(r"^'?0*(\d+)([.,]0*)?$", r"\1", key) for key in _keys(texts)]
+    keys = ["" if _is_empty(text) else fold(text) for text in texts] if by_cell else _keys(texts)
+    alike = [re.sub(r"^'?0*(\d+)([.,]0*)?$", r"\1", key) for key in keys]
     people = sorted((key, text) for key, text in zip(alike, texts, strict=True) if key)
     if pairs := [(a[1], b[1]) for a, b in itertools.pairwise(people) if a[0] == b[0]]:
         note(
@@ -134,6 +140,17 @@ def read_column(table: Table, request: str, *, may_be_continuous: bool = False) 
     return column
 
 
+def _read_declared(table: Table, request: str, declared: Sequence[str]) -> Column:
+    """Each spelling is a class of its own, for the caller to match with the ``declared`` ones."""
+    if title_of(table, request) != request:
+        return read_column(table, request)
+    (texts, inverse), known = _distinct(table.values(request)), set(map(fold, declared))
+    is_empty = np.array([_is_empty(text) and fold(text) not in known for text in texts])
+    if is_empty.all():
+        raise JaxprivError(f"{table.source}: the column {request!r} is empty.")
+    return Column(np.where(is_empty[inverse], -1, inverse).astype(np.int32), tuple(texts))
+
+
 def _digits(number: str) -> str:
     """What tells 7 from 007 and 1.1 from 1.10, which may be codes, but not 1 from +1 or 1.0."""
     return re.sub(r"\D", "", re.sub(r"[.,]0*$", "", number)) if "e" not in number else ""
@@ -209,17 +226,25 @@ class Labels:
 
 
 def select_labels(
-    table: Table, columns: Sequence[str], group: str | None, continuous: Collection[str] = ()
+    table: Table,
+    columns: Sequence[str],
+    group: str | None,
+    continuous: Collection[str] = (),
+    declared: Sequence[str] | None = None,
 ) -> Labels:
     """Reads the columns as classes, and leaves out and counts the rows where one is empty.
 
-    Those that may be ``continuous`` are binned if they are.
+    Those that may be ``continuous`` are binned if they are. With ``declared`` classes, no cell
+    changes how another is read, which differential privacy needs.
     """
     found = {
-        name: read_column(table, name, may_be_continuous=name in continuous) for name in columns
+        name: _read_declared(table, name, declared)
+        if declared
+        else read_column(table, name, may_be_continuous=name in continuous)
+        for name in columns
     }
     group = celeba.people_column(table, group)
-    groups = None if group is None else read_people(table, group)
+    groups = None if group is None else read_people(table, group, bool(declared))
     codes = [(name, column.codes) for name, column in found.items()]
     keep = np.ones(len(table), bool)
     for name, values in codes + ([] if group is None or groups is None else [(group, groups)]):

@@ -201,6 +201,7 @@ def read_labelled_features(
     columns: Sequence[str],
     group: str | None,
     continuous: Sequence[str] = (),
+    declared: Sequence[str] | None = None,
 ) -> LabelledFeatures:
     """Joins them directly, or through the record that `encode` left beside templates."""
     table = read_table(labels, columns)
@@ -231,5 +232,5 @@ def read_labelled_features(
         in_step = False
     images = next((cells for cells in names.values() if is_image_name(cells[0])), None)
     return LabelledFeatures(
-        file, select_labels(table.take(rows), columns, group, continuous), images, in_step
+        file, select_labels(table.take(rows), columns, group, continuous, declared), images, in_step
     )

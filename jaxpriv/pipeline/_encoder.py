@@ -167,7 +167,8 @@ class _FeatureCache:
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.touch()
-            by_use = sorted(folder.parent.iterdir(), key=lambda each: each.stat().st_mtime_ns)
+            ours = folder.parent.glob("[0-9a-f]" * len(folder.name))
+            by_use = sorted(ours, key=lambda each: each.stat().st_mtime_ns)
             for old in by_use[:-_CACHED_ENCODERS]:
                 remove(old)
 

@@ -1,6 +1,7 @@
 """Noisy gradient descent on a squared hinge, for (ε, δ)."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +68,10 @@ def gradient_sum(
         pulls[own] = 0
         pulls[own] = -pulls.sum(axis=1)
         active = np.flatnonzero(pulls[own])
-        pulls = clip_rows(pulls[active], limits[block][active])
+        # With many classes a pull is first cut down, so that its norm is exact.
+        own_limits = limits[block][active]
+        cuts = np.minimum(2 * own_limits / -pulls[own][active], 1)
+        pulls = clip_rows(pulls[active] * cuts[:, None], own_limits)
         total += (part[active].astype(np.float64).T @ pulls).astype(np.int64)
     return total
 
@@ -96,6 +100,12 @@ def descend(
     # The norm of an outer product is the product of the norms.
     norms = np.concatenate([lengths(rows[block]) for block in blocks(*rows.shape)])
     limits = shares // np.maximum(norms, ROW_LENGTH / 2)
+    if (faint := (shares > 0) & (limits < 4 * math.sqrt(classes))).any():
+        warnings.warn(
+            f"{faint.sum():,} records weigh too little to count, given their class's weight and "
+            "their person's many records. Pass fewer records of each person.",
+            stacklevel=3,
+        )
     weights, velocity, average, last = np.zeros((4, rows.shape[1], classes))
     averaged = math.ceil(_AVERAGED * steps)
     deviation = 2 * clipped_at * mechanism.deviation(mechanism.left / steps)

@@ -28,7 +28,7 @@ ROW_LENGTH = 2**11
 # By Cauchy-Schwarz, no partial sum of a row times a column then reaches float32's 2**24.
 _COLUMN_LENGTH = 2**13 - 1
 _PEAK = 2**14
-WHOLE_SHARE = 2**24  # The weights of one person's rows add up to at most this.
+WHOLE_SHARE = 2**30  # The weights of one person's rows add up to at most this.
 _BLOCK_VALUES = 2**17
 
 

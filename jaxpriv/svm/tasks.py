@@ -18,10 +18,9 @@ from jaxpriv.data._labels import (
     select_labels,
     split_rows,
     stated_split,
-    title_of,
 )
 from jaxpriv.data._pixels import Preparation
-from jaxpriv.data._tables import Table, fold, plain_title, read_table
+from jaxpriv.data._tables import Table, fold, plain_title, read_table, says_names
 from jaxpriv.data.dataset import decode_source, open_source, read_labelled_features
 from jaxpriv.errors import JaxprivError
 from jaxpriv.svm._image_features import SIDE
@@ -82,7 +81,7 @@ def load_images(
     if source.shape not in ((8, 8, 1), (28, 28, 1)):  # No benchmark, so why wait for decoding.
         _check_declarations(classes, public_test, source.table)
     size = min(side or SIDE for side in (*source.shape[:2], SIDE))
-    chosen = select_labels(source.table, [target], group)
+    chosen = select_labels(source.table, [target], group, declared=classes)
     preparation = Preparation.suited_to(source.shape, size)
     decoded = decode_source(source, chosen.rows, preparation, skip_bad, progress)
     chosen, images = chosen.take(decoded.rows), decoded.pixels
@@ -109,19 +108,23 @@ def load_features(
     if labels is None or labels.resolve() == features.resolve():
         if features.suffix.lower() in (".npy", ".npz", ".safetensors"):
             raise JaxprivError(f"{features} holds no labels. Give their table with `labels`.")
-        chosen = select_labels(read_table(features, [target]), [target], group)
+        chosen = select_labels(read_table(features, [target]), [target], group, declared=classes)
         columns = other_columns(chosen.table, [target, group])
         values, titles = _numbers(chosen.table, columns), list(columns)
         others = [title for title in chosen.table.header if title not in columns]
         note(f"Read {len(titles):,} features: all columns but {', '.join(map(repr, others))}.")
     else:
-        file, chosen, _, _ = read_labelled_features(features, labels, [target], group)
+        file, chosen, _, _ = read_labelled_features(
+            features, labels, [target], group, declared=classes
+        )
         values, titles = file.values[chosen.rows], file.titles
-        roles = {plain_title(title_of(chosen.table, name)) for name in (target, group) if name}
-        if both := [title for title in titles or () if plain_title(title) in roles]:
+        # Its values would decide whether such a column is a feature, and the model would show it.
+        of_labels = set(map(plain_title, chosen.table.header))
+        doubtful = (t for t in titles or () if says_names(t) or plain_title(t) in of_labels)
+        if (title := next(doubtful, None)) is not None:
             raise JaxprivError(
-                f"{features} has the column {both[0]!r} too, which must not be a feature. Remove "
-                "it, or leave `labels` out."
+                f"{features} has the column {title!r}, which is titled like a name or a label, and "
+                "must not be a feature. Remove or rename it, or leave `labels` out."
             )
     task = _task(values, chosen, classes, public_test, chosen.table.place)
     return dataclasses.replace(task, titles=titles)

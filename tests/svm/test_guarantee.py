@@ -268,7 +268,7 @@ def test_every_release_gets_new_noise_of_the_stated_size(delta):
 
 @SEEDED
 @pytest.mark.parametrize(
-    ("delta", "fits"), [(1e-5, 120), pytest.param(0, 6_000, marks=pytest.mark.slow)]
+    ("delta", "fits"), [(1e-5, 120), pytest.param(0, 12_000, marks=pytest.mark.slow)]
 )
 def test_an_audit_finds_no_more_than_is_claimed_and_catches_half_the_noise(delta, fits):
     assert audit(1.0, delta, fits, seed=0) <= 1 < audit(1.0, delta, fits, factor=2, seed=0)
