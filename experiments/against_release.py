@@ -70,9 +70,8 @@ def main() -> None:
             this, other = medians(case, "seconds", ("this", 0), ("other", 0))
             print(f"{case}: {this:.1f} s against {other:.1f} s, {other / this:.2f}x", flush=True)
             continue
-        for name in checkouts:
-            quiet, busy = medians(case, "core_seconds", (name, 0), (name, 2))
-            print(f"{name} audit: {quiet:.1f} core-seconds, and {busy / quiet:.2f}x that when busy")
+        quiet, busy = medians(case, "core_seconds", ("this", 0), ("this", 2))
+        print(f"audit: {quiet:.1f} core-seconds, and {busy / quiet:.2f}x that when busy")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The attackers. Each maps a view of all rows and a fold to log-odds for the asked rows."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -25,6 +26,7 @@ from jaxpriv.audit._threads import single_threaded
 _CHUNK = 2048
 _BLOCK_VALUES = 2**23
 _TAIL = 0.002
+_LARGEST_UNSHARED = 1024  # The side of a matrix that one core decomposes in a moment.
 # Variances below this share of the largest are the rounding of float64, not directions of the data.
 _RANK_TOLERANCE = 4e-15
 
@@ -81,7 +83,8 @@ def _whiten(blocks: Blocks, n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
     else:
         products = (columns := np.concatenate(list(blocks()))) @ columns.T
         del columns
-    variance, axes = np.linalg.eigh(products / n)
+    with single_threaded() if len(products) <= _LARGEST_UNSHARED else contextlib.nullcontext():
+        variance, axes = np.linalg.eigh(products / n)
     keep = np.flatnonzero(variance > _RANK_TOLERANCE * variance[-1])[::-1]
     if len(keep) == 0:
         return np.zeros((n, 1), np.float32), np.ones(1, np.float32)

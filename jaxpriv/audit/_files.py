@@ -12,6 +12,7 @@ from jaxpriv._report.page import render_report
 from jaxpriv._report.wording import as_options
 from jaxpriv._runs import AUDIT, RECORD, REPORT
 from jaxpriv.audit._results import Audit, Exhibits
+from jaxpriv.audit._threads import single_threaded
 from jaxpriv.errors import JaxprivError
 
 
@@ -47,6 +48,7 @@ def write_report(
     report_output(Path(folder)).write(*report_files(result, facts, show_images).values())
 
 
+@single_threaded()
 def report_files(
     result: Audit, facts: Mapping[str, Any] | None, show_images: bool
 ) -> dict[str, bytes]:

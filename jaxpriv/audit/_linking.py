@@ -6,6 +6,7 @@ from jaxpriv._stats.leak import mean_interval
 from jaxpriv._stats.splits import Rows, first_rows, split_by_person
 from jaxpriv.audit._attackers import Views
 from jaxpriv.audit._results import Linking
+from jaxpriv.audit._threads import single_threaded
 
 MIN_LINKED_PEOPLE = 30
 _LINE_UP = 100
@@ -13,6 +14,7 @@ _LEARNT_WIDTHS = (4, 32, 128)
 _TRUST_IN_TARGETS = (0, 1, 100)  # A person's sex agrees in every photo, their smile does not.
 
 
+@single_threaded()
 def link_people(
     views: Views, rows: Rows, combination: np.ndarray, rng: np.random.Generator
 ) -> Linking | None:
