@@ -70,7 +70,10 @@ def _configure(config: settings.Config, epochs: int | None, seed: int) -> settin
     schedule = config.encoder.schedule
     if epochs is not None:
         schedule = schedule.replace(epochs=epochs, min_steps=0)
-    return config.replace(encoder=config.encoder.replace(schedule=schedule), seed=seed)
+    encoder = config.encoder.replace(schedule=schedule)
+    if encoder.architecture == "tiny":  # The tables compare defences on the wider of the two.
+        encoder = encoder.replace(architecture="small")
+    return config.replace(encoder=encoder, seed=seed)
 
 
 def _suit(config: settings.Config, examples: Examples, devices: Devices) -> settings.Config:
