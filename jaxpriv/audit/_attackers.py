@@ -83,7 +83,7 @@ def _whiten(blocks: Blocks, n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
     else:
         products = (columns := np.concatenate(list(blocks()))) @ columns.T
         del columns
-    with single_threaded() if len(products) <= _LARGEST_UNSHARED else contextlib.nullcontext():
+    with single_threaded() if min(n, d) <= _LARGEST_UNSHARED else contextlib.nullcontext():
         variance, axes = np.linalg.eigh(products / n)
     keep = np.flatnonzero(variance > _RANK_TOLERANCE * variance[-1])[::-1]
     if len(keep) == 0:

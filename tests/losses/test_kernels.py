@@ -133,6 +133,13 @@ def test_on_the_fused_kernels(backend, kernel):
     assert_close(*both_ways(ours, reference, variables(kernel)))
 
 
+def test_the_median_bandwidth_works_without_jit():
+    x = np.float32([0, 1, 3])  # The distances are 1, 2 and 3.
+    with jax.disable_jit():
+        got = losses.hsic(x, x, bandwidth="median")
+    np.testing.assert_allclose(got, losses.hsic(x, x, bandwidth=2.0), rtol=1e-5)
+
+
 def test_two_delta_kernels_work_without_jit():
     x, y = np.arange(12) % 2, np.arange(12) % 4 // 3
     with jax.disable_jit():

@@ -92,7 +92,7 @@ def reduce_pairs(tile: Tile, rows: Rows, visitors: Rows | None, interpret: bool 
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-        **({"interpret": plgpu.InterpretGPUParams(detect_races=True)} if interpret else {}),  # type: ignore[attr-defined]
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(*jax.tree.leaves(operands))
     parts = ring.varying_like(rebuild(out_type, results), rows)
     return Terms(

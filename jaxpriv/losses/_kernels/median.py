@@ -56,7 +56,7 @@ def _middle_values(values: Array, count: Array) -> tuple[Array, Array]:
     integers = jnp.dtype(f"int{info.bits}")
 
     def try_bit(step: Array, bits: Array) -> Array:
-        higher = bits | (jnp.ones((), integers) << (info.bits - 2 - step).astype(integers))
+        higher = bits | (jnp.ones((), integers) << jnp.asarray(info.bits - 2 - step, integers))
         below = jnp.sum(~(values >= lax.bitcast_convert_type(higher, values.dtype)), dtype="f4")
         return jnp.where(below <= (count - 1) // 2, higher, bits)
 
