@@ -147,7 +147,7 @@ def as_floats(rows: Array, classes: Classes, dtype: Any) -> Array:
 
 def bounds(values: Array, classes: Classes) -> tuple[Array, Array, Array]:
     """Each class's least and greatest values, and a power of two near the widest range."""
-    high, low = classes.max(values), -classes.max(-values)
+    high, low = classes.max(values), classes.min(values)
     ranges = jnp.where(high < low, 0, high - low).max(axis=1, keepdims=True)
     return (
         low,

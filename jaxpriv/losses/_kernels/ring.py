@@ -158,6 +158,13 @@ class Classes:
             return largest if self.axis_name is None else lax.pmax(largest, self.axis_name)
         return self._by_label(values, jax.ops.segment_max, jnp.maximum)
 
+    def min(self, values: Array) -> Array:
+        """The same for floats. A CPU would write the negated values to memory first."""
+        if self.labels:
+            return -self.max(-values)
+        least = self.live(lax.stop_gradient(values), jnp.inf).min(axis=0, keepdims=True)
+        return least if self.axis_name is None else lax.pmin(least, self.axis_name)
+
     @functools.cached_property
     def _slots(self) -> tuple[list[Array], Array]:
         """The sorted labels, and where each row's label first stands among them."""
