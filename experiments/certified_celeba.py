@@ -2,7 +2,7 @@
 
     python experiments/certified_celeba.py CELEBA_FOLDER [male] [pass] [--work FOLDER]
 
-Each setting is first trained by `pipeline.train` with the `small` encoder, on the official split.
+Each setting is first trained by `pipeline.train` with default settings, on the official split.
 The held-out people are then halved at random five times, and the same function runs on each halving
 from that encoder. One half balances and picks the code; the other gives the certificate, and is
 attacked by the whole audit. Figures are means over the five. Runs resume in the work folder.
@@ -39,7 +39,6 @@ from jaxpriv.release.code import read_labels
 from jaxpriv.release.coder import Coder
 from jaxpriv.release.reader import train_alone
 
-ENCODER = "small"
 SPLITS = 5
 OTHERS = {"Mouth_Slightly_Open": 0.67, "Attractive": 0.58, "High_Cheekbones": 0.87}  # PASS's.
 LOOSE_LIMIT = 0.75
@@ -62,7 +61,7 @@ class Task:
 
     @functools.cache  # noqa: B019
     def train(self, kind: Defence) -> Trained:
-        trained = pipeline.train(self.examples, out=self.run(kind), defence=kind, encoder=ENCODER)
+        trained = pipeline.train(self.examples, out=self.run(kind), defence=kind)
         print(f"{trained.folder.name}, on the official split:", end=" ")
         show({"passed" if trained.audit.passed else "no pass": [figures_of(trained.audit)]})
         return trained
@@ -88,7 +87,6 @@ class Task:
     def halvings(self) -> Iterator[tuple[LabelledSet, Trained]]:
         encoder, split, people = preset().encoder, self.examples.split, self.examples.groups
         frozen = encoder.replace(
-            architecture=ENCODER,
             init=str(self.train("certified").folder),
             schedule=encoder.schedule.replace(epochs=0, min_steps=0),
         )
