@@ -135,7 +135,7 @@ def standardize(
 
     def by_column(rows: Array) -> Array:
         deviations = batch.live(rows - batch.max(rows))  # A constant column becomes exactly 0.
-        deviations /= power_of_two_near(batch.max(-deviations))
+        deviations /= power_of_two_near(-batch.min(deviations))
         deviations = batch.live(deviations - batch.mean(deviations))
         variances = batch.mean(deviations**2)
         return jnp.where(variances == 0, 0, deviations * lax.rsqrt(variances + (variances == 0)))
